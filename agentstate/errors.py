@@ -1,0 +1,70 @@
+"""Every error that agentstate raises. All of them survive pickling, for process pools."""
+
+from typing import Any
+
+
+class AgentStateError(Exception):
+    """The root of all errors. The underlying error, if there is one, is in `__cause__`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.args), self.__dict__
+
+
+def _rebuild(kind: type[AgentStateError], args: tuple[Any, ...]) -> AgentStateError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class InvalidValue(AgentStateError, ValueError):
+    """An argument, or a value to be stored, was refused. Nothing was written."""
+
+
+class FormatError(InvalidValue):
+    """Data is not in the outside format that it was read as."""
+
+
+class SessionNotFound(AgentStateError, LookupError):
+    """The store holds no session with this id."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"there is no session {session_id!r}")
+        self.session_id = session_id
+
+
+class SequenceConflict(AgentStateError):
+    """The session changed since the caller read it. Nothing was written."""
+
+    def __init__(self, session_id: str, expected: int, actual: int) -> None:
+        found = f"it is at sequence {actual}" if actual else "it does not exist (sequence 0)"
+        super().__init__(f"expected session {session_id!r} at sequence {expected}, but {found}")
+        self.session_id = session_id
+        self.expected = expected
+        self.actual = actual
+
+
+class CorruptSession(AgentStateError):
+    """Stored bytes are damaged. `place` says where."""
+
+    def __init__(self, session_id: str | None, location: str, place: str, problem: str) -> None:
+        subject = "a session" if session_id is None else f"session {session_id!r}"
+        super().__init__(f"{subject} in {location} is damaged at {place}: {problem}")
+        self.session_id = session_id
+        self.place = place
+        self.problem = problem
+
+
+class VersionError(AgentStateError):
+    """Stored data is newer than this program, or older with no migration step that applies."""
+
+
+class StorageError(AgentStateError):
+    """The disk, the database or a wrapped store failed. A write that raises this was not acknowledged."""
+
+
+class StoreBusy(StorageError):
+    """Another writer held a lock for longer than the store's timeout. Nothing was written."""
+
+
+class Unsupported(AgentStateError):
+    """This store, or this runtime, cannot keep the promise that the call makes."""

@@ -1,0 +1,48 @@
+"""What all records share."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+_REPR_WIDTH = 70
+
+
+def now_utc() -> datetime:
+    """The current time, with the UTC time zone attached."""
+    return datetime.now(UTC)
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A stored struct.
+
+    Unknown fields are forbidden so that the fast decoder notices them. The codec then takes its slow path,
+    which keeps them in `_newer` and writes them back in place.
+    """
+
+    _newer: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:
+        for field in msgspec.structs.fields(self):
+            value = getattr(self, field.name)
+            if value not in (field.default, {}, []) and not field.name.startswith("_"):
+                yield field.name, value
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={brief(value)}" for name, value in self.__rich_repr__() if name != "extra")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def brief(value: object) -> str:
+    """`repr`, with long text and data cut short."""
+    if isinstance(value, datetime):
+        return f"<{value.isoformat(timespec='seconds')}>"
+    if isinstance(value, Record):
+        return repr(value)
+    if isinstance(value, list) and value and isinstance(value[0], Record):
+        return f"[{', '.join(map(brief, value))}]"
+    if isinstance(value, str):
+        return repr(value if len(value) <= _REPR_WIDTH else value[:_REPR_WIDTH] + "…")
+    text = repr(value)
+    return text if len(text) <= _REPR_WIDTH else text[:_REPR_WIDTH] + "…"

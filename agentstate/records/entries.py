@@ -1,0 +1,236 @@
+"""The entries of a session's log."""
+
+from datetime import datetime
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+import msgspec
+
+from agentstate.records.base import Record, brief, now_utc
+from agentstate.records.parts import Part, Text, ToolCall, ToolResult, as_parts, join_text
+from agentstate.records.values import from_json_value, to_json_value
+
+T = TypeVar("T")
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+
+
+class SessionEntry(Record, kw_only=True, tag_field="type"):
+    """One entry of a log.
+
+    `position` is the entry's index in the log, from 0. A store sets it on the entries that it loads. It is
+    not stored and does not count in comparisons, so a loaded entry equals the one that was appended.
+    """
+
+    timestamp: datetime = msgspec.field(default_factory=now_utc)
+    position: int | None = None
+
+    @property
+    def entry_type(self) -> str:
+        """The kind of entry, as it is named in `LoadOptions.entry_types` and on disk."""
+        return str(self.__struct_config__.tag)
+
+    def _subtype(self) -> str | None:
+        """A name within the entry type, by which entries can be loaded without reading the others."""
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SessionEntry):
+            return NotImplemented
+        if other.position != self.position:
+            other = msgspec.structs.replace(other, position=self.position)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class Usage(Record):
+    """Tokens that a model call took. `input_tokens` leaves out those read from or written to a cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        """All tokens in and out."""
+        return self.input_tokens + self.output_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+
+class UsageTotals(Usage):
+    """The usage and cost of a session, and the number of messages that reported either."""
+
+    cost: float = 0.0
+    requests: int = 0
+
+
+class Message(SessionEntry, tag="message"):
+    """A turn of the conversation. `content` is a string or a list of parts; `parts` is always a list.
+
+    `extra` maps a format's name to whatever that format needs to give its input back exactly. `metadata`
+    is the application's.
+    """
+
+    role: Role
+    content: str | list[Part] = ""
+    model: str | None = None
+    provider: str | None = None
+    usage: Usage | None = None
+    cost: float | None = None
+    stop_reason: str | None = None
+    metadata: dict[str, Any] | None = None
+    extra: dict[str, Any] | None = None
+
+    @classmethod
+    def system(cls, *content: str | Part, **fields: Any) -> Self:
+        """A system prompt."""
+        return cls("system", _content(content), **fields)
+
+    @classmethod
+    def user(cls, *content: str | Part, **fields: Any) -> Self:
+        """A user's turn: `Message.user("What is this?", Image(url=...))`."""
+        return cls("user", _content(content), **fields)
+
+    @classmethod
+    def assistant(cls, *content: str | Part, **fields: Any) -> Self:
+        """A model's turn: `Message.assistant("Looking.", ToolCall("c1", "search", {...}), model=...)`."""
+        return cls("assistant", _content(content), **fields)
+
+    @classmethod
+    def tool(
+        cls,
+        call_id: str,
+        content: str | list[Part] = "",
+        *,
+        is_error: bool = False,
+        name: str | None = None,
+        **fields: Any,
+    ) -> Self:
+        """The result of one tool call."""
+        return cls("tool", [ToolResult(call_id, content, is_error, name)], **fields)
+
+    @property
+    def parts(self) -> list[Part]:
+        """The content as a list of parts."""
+        return as_parts(self.content)
+
+    @property
+    def text(self) -> str:
+        """What was said: the text parts and the text of tool results, a line apart. No thinking."""
+        return self.content if isinstance(self.content, str) else join_text(self.content)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls among the parts."""
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def tool_results(self) -> list[ToolResult]:
+        """The results among the parts."""
+        return [part for part in self.parts if isinstance(part, ToolResult)]
+
+    def __repr__(self) -> str:
+        content = self.content if isinstance(self.content, list) else [self.content]
+        shown = [brief(part.text if isinstance(part, Text) else part) for part in content]
+        shown += [
+            f"{name}={brief(value)}"
+            for name, value in self.__rich_repr__()
+            if name not in ("role", "content", "timestamp", "extra")
+        ]
+        return f"Message.{self.role}({', '.join(shown)})"
+
+
+def _content(items: tuple[str | Part, ...]) -> str | list[Part]:
+    if len(items) == 1 and isinstance(items[0], str | list):
+        return items[0]
+    return [Text(item) if isinstance(item, str) else item for item in items]
+
+
+class ModelChange(SessionEntry, tag="model_change"):
+    """From here on, the session uses `model`."""
+
+    model: str
+    provider: str | None = None
+    previous_model: str | None = None
+    previous_provider: str | None = None
+    settings: dict[str, Any] | None = None
+
+
+class ThinkingLevelChange(SessionEntry, tag="thinking_level_change"):
+    """From here on, the model thinks at `level`."""
+
+    level: str
+    previous_level: str | None = None
+
+
+class Compaction(SessionEntry, tag="compaction"):
+    """In the model's view, `summary` stands for the messages at positions `start` to `end - 1`."""
+
+    summary: str = ""
+    start: int = 0
+    end: int = 0
+    removed_count: int = 0
+    tokens_before: int = 0
+    tokens_after: int = 0
+
+
+class Label(SessionEntry, tag="label"):
+    """A bookmark on the entry at the position `target`, or on this point of the log if there is none."""
+
+    text: str
+    target: int | None = None
+
+
+class State(SessionEntry, tag="state"):
+    """The application's state under `key`, as JSON. The latest one counts."""
+
+    data: Any
+    key: str = "default"
+
+    @classmethod
+    def of(cls, value: object, key: str = "default") -> Self:
+        """Hold a JSON value, a msgspec struct or a dataclass."""
+        return cls(to_json_value(value), key)
+
+    def decode(self, type: type[T]) -> T:
+        """The data as an instance of `type`."""
+        return from_json_value(self.data, type)
+
+    def _subtype(self) -> str:
+        return self.key
+
+
+class Custom(SessionEntry, tag="custom"):
+    """The application's own data, as JSON. It is never sent to the model."""
+
+    name: str
+    data: Any = None
+
+    @classmethod
+    def of(cls, value: object, name: str | None = None) -> Self:
+        """Hold a msgspec struct or a dataclass, under its class's name unless another is given."""
+        return cls(name or type(value).__name__, to_json_value(value))
+
+    def decode(self, type: type[T]) -> T:
+        """The data as an instance of `type`."""
+        return from_json_value(self.data, type)
+
+    def _subtype(self) -> str:
+        return self.name
+
+
+class Rewind(SessionEntry, tag="rewind"):
+    """The session goes on as it was when it had `to` entries. The later ones stay in the log."""
+
+    to: int
+
+
+class UnknownEntry(SessionEntry, tag="unknown"):
+    """An entry that this release cannot read, usually a newer one's. `data` is written back unchanged."""
+
+    data: dict[str, Any]
+
+    @property
+    def entry_type(self) -> str:
+        """The type that the entry has on disk."""
+        return str(self.data.get("type"))

@@ -1,0 +1,104 @@
+"""A session's description, and the options for loading and listing."""
+
+import uuid
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from agentstate.records.base import Record, now_utc
+from agentstate.records.entries import SessionEntry
+
+MAX_ID_LENGTH = 512
+
+
+def format_session_id() -> str:
+    """A new id, `YYYYMMDD_HHMMSS_<32 hex digits>`: the time in UTC, then a random UUID."""
+    return f"{now_utc():%Y%m%d_%H%M%S}_{uuid.uuid4().hex}"
+
+
+class SessionMeta(Record, omit_defaults=False):
+    """What a store knows about a session without reading its entries.
+
+    The application sets `title`, `owner` (for per-user scoping), `metadata`, and `parent_id`, the session
+    that this one is a fork or subagent of. A fork also has `parent_position`, the number of entries that it
+    took over. `version` is the version of the content; see `SessionMigrator`.
+
+    The store keeps the rest. `sequence` rises by one with each write. `generation` is the sequence of the
+    write that created or last replaced the log: while it stays the same, the log has only grown.
+    """
+
+    id: str
+    title: str = ""
+    created_at: datetime = msgspec.field(default_factory=now_utc)
+    updated_at: datetime = msgspec.field(default_factory=now_utc)
+    version: int = 1
+    sequence: int = 0
+    owner: str | None = None
+    metadata: dict[str, Any] = {}
+    parent_id: str | None = None
+    parent_position: int | None = None
+    entry_count: int = 0
+    generation: int = 0
+
+
+class LoadedSession(NamedTuple):
+    """A session's description and entries, as of one moment."""
+
+    meta: SessionMeta
+    entries: list[SessionEntry]
+
+
+class LoadOptions(msgspec.Struct, kw_only=True, frozen=True, repr_omit_defaults=True):
+    """Which entries to load. All filters apply before `last_n_entries`, and all bounds are exclusive.
+
+    `entry_types` takes names (`"message"`) or classes (`Message`). `"state:plan"` and `"custom:Ticket"`
+    narrow a type to one key or name.
+    """
+
+    entry_types: Collection[str | type[SessionEntry]] | None = None
+    after_timestamp: datetime | None = None
+    after_position: int | None = None
+    before_position: int | None = None
+    last_n_entries: int | None = None
+
+
+class ListOptions(msgspec.Struct, kw_only=True, frozen=True, repr_omit_defaults=True):
+    """Which sessions to list: the arguments of `SessionStore.list`, as one value."""
+
+    owner: str | None = None
+    parent_id: str | None = None
+    metadata: dict[str, Any] | None = None
+    updated_after: datetime | None = None
+    updated_before: datetime | None = None
+    after: SessionMeta | None = None
+    offset: int = 0
+    limit: int | None = None
+
+    def matches(self, meta: SessionMeta) -> bool:
+        """Whether a session passes the filters and lies past the `after` cursor."""
+        return (
+            self.owner in (None, meta.owner)
+            and self.parent_id in (None, meta.parent_id)
+            and (self.updated_after is None or meta.updated_at > self.updated_after)
+            and (self.updated_before is None or meta.updated_at < self.updated_before)
+            and (self.after is None or _age(meta) < _age(self.after))
+            and all(_holds(meta.metadata, key, value) for key, value in (self.metadata or {}).items())
+        )
+
+    def page(self, metas: Collection[SessionMeta]) -> list[SessionMeta]:
+        """Filter, sort newest first, and cut out the page."""
+        found = sorted(filter(self.matches, metas), key=_age, reverse=True)
+        return found[self.offset :][: self.limit]
+
+
+def _age(meta: SessionMeta) -> tuple[datetime, str]:
+    return meta.updated_at, meta.id
+
+
+def _holds(metadata: dict[str, Any], key: str, value: object) -> bool:
+    if key not in metadata:
+        return False
+    stored = metadata[key]
+    return bool(stored == value) and isinstance(stored, bool) == isinstance(value, bool)
