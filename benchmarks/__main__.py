@@ -1,0 +1,23 @@
+"""`python -m benchmarks SUITE [OPTIONS]`. A suite is a module of this package with a `main(argv)`."""
+
+import argparse
+import importlib
+
+SUITES = {
+    "store": "appends, loads and concurrent writers, beside the OpenAI Agents SDK's SQLiteSession",
+}
+
+
+def main() -> None:
+    """Hand the arguments to a suite. Only that suite, and what it needs, is imported."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument(
+        "suite", choices=SUITES, help="; ".join(f"{name}: {about}" for name, about in SUITES.items())
+    )
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="see SUITE --help")
+    arguments = parser.parse_args()
+    importlib.import_module(f"benchmarks.{arguments.suite}").main(arguments.options)
+
+
+if __name__ == "__main__":
+    main()
