@@ -1,0 +1,140 @@
+"""Turns what a caller hands to `decode` into checked JSON values that nobody else holds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from agentstate.errors import FormatError, InvalidValue
+from agentstate.records.base import brief
+from agentstate.records.entries import Message, Role, Usage
+from agentstate.records.values import MAX_DEPTH, check_storable
+
+Json: TypeAlias = dict[str, Any]
+
+ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_MAX_DEPTH = MAX_DEPTH - 10  # Leaves room for the levels that a record puts around what it keeps.
+_NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", type(None): "null"}
+
+
+def refusal(path: str, expected: str, value: object) -> FormatError:
+    """The error for a value of the wrong shape."""
+    return FormatError(f"{path} must be {expected}, not {brief(value)}")
+
+
+def field(raw: Json, key: str, path: str, *kinds: type) -> Any:
+    """The value under `key`, which must be of one of these types."""
+    if key not in raw:
+        raise FormatError(f"{path}.{key} is missing")
+    if not isinstance(raw[key], kinds):
+        raise refusal(f"{path}.{key}", " or ".join(_NAMES[kind] for kind in kinds), raw[key])
+    return raw[key]
+
+
+def optional(raw: Json, key: str, path: str, *kinds: type) -> Any:
+    """Like `field`, but None if the value is null or absent."""
+    return None if raw.get(key) is None else field(raw, key, path, *kinds)
+
+
+def objects(items: list[Any], path: str) -> list[tuple[Json, str]]:
+    """Each object of a list, with its path."""
+    for index, item in enumerate(items):
+        if not isinstance(item, dict):
+            raise refusal(f"{path}[{index}]", "an object", item)
+    return [(item, f"{path}[{index}]") for index, item in enumerate(items)]
+
+
+def read_role(raw: Json, path: str) -> Role:
+    """The role of a system, user or assistant message."""
+    role = field(raw, "role", path, str)
+    if role not in ROLES:
+        raise FormatError(f"{path}.role is not a role of this format: {brief(role)}")
+    return ROLES[role]
+
+
+def dumped(value: Any) -> Any:
+    """An SDK object as the SDK would send it: set fields only, under their wire names. Else the value."""
+    if isinstance(value, type) or not callable(getattr(value, "model_dump", None)):
+        return value
+    if not hasattr(value, "model_fields_set"):
+        return value.model_dump(exclude_unset=True)
+    exclude = getattr(value, "__api_exclude__", None)
+    return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=exclude, warnings=False)
+
+
+def _copy(value: Any, path: str, depth: int) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if depth > _MAX_DEPTH:
+        raise FormatError(f"{path[:80]}… is nested deeper than {_MAX_DEPTH} levels, or holds itself")
+    value = dumped(value)
+    if isinstance(value, Mapping):
+        return {key: _copy(item, f"{path}.{key}", depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copy(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
+    raise refusal(path, "a JSON value", value)
+
+
+def _own_object(value: object, path: str) -> Json:
+    raw = _copy(value, path, 1)
+    if not isinstance(raw, dict):
+        raise refusal(path, "an object", raw)
+    try:
+        check_storable(raw, path)
+    except InvalidValue as error:
+        raise FormatError(str(error)) from error
+    return raw
+
+
+def read_items(data: object, history_key: str, system_key: str | None = None) -> list[tuple[Json, str]]:
+    """Copies of the items of a list, a request or a single item, each with its path."""
+    data, path = dumped(data), "data"
+    items = []
+    if isinstance(data, Mapping) and history_key in data and not data.keys() & {"role", "type"}:
+        # The SDKs' markers for an omitted argument are falsy.
+        if system_key and (system := data.get(system_key)):
+            items.append(({"role": "system", "content": system}, system_key))
+        data, path = data[history_key], history_key
+        if isinstance(data, str) and history_key == "input":
+            data = {"role": "user", "content": data}
+    if isinstance(data, list | tuple):
+        items += [(item, f"{path}[{index}]") for index, item in enumerate(data)]
+    else:
+        items.append((data, path))
+    return [(_own_object(item, place), place) for item, place in items]
+
+
+def count(raw: Json, key: str, path: str) -> int:
+    """A number of tokens, 0 if it was not reported."""
+    return optional(raw, key, path, int) or 0
+
+
+def openai_usage(input_key: str, output_key: str) -> Callable[[Json, str], Usage]:
+    """A reader of OpenAI's usage, whose input count includes the cached tokens."""
+
+    def read(raw: Json, path: str) -> Usage:
+        details_key = f"{input_key}_details"
+        details = optional(raw, details_key, path, dict) or {}
+        cached = count(details, "cached_tokens", f"{path}.{details_key}")
+        written = count(details, "cache_write_tokens", f"{path}.{details_key}")
+        fresh = max(0, count(raw, input_key, path) - cached - written)
+        return Usage(fresh, count(raw, output_key, path), cached, written)
+
+    return read
+
+
+def stamp(
+    messages: list[Message],
+    response: Json,
+    path: str,
+    provider: str,
+    stop_reason: str | None,
+    read_usage: Callable[[Json, str], Usage],
+) -> list[Message]:
+    """Record where a response's messages came from. Only the last has the usage, so that it counts once."""
+    for message in messages:
+        message.model, message.provider = optional(response, "model", path, str), provider
+    if (usage := optional(response, "usage", path, dict)) is not None:
+        messages[-1].usage = read_usage(usage, f"{path}.usage")
+    messages[-1].stop_reason = stop_reason
+    return messages

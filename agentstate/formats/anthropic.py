@@ -1,0 +1,181 @@
+"""The `messages` of Anthropic's Messages API."""
+
+import base64
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+from agentstate.formats._content import Blocks, encode_each, media_type, speaker, split_url, without_none
+from agentstate.formats._reading import Json, count, field, optional, read_items, read_role, stamp
+from agentstate.formats._residue import Residue
+from agentstate.records.entries import Message, Usage
+from agentstate.records.parts import File, Image, Part, RedactedThinking, Text, Thinking, ToolCall, ToolResult
+
+__all__ = ["decode", "encode"]
+
+_PROVIDER = "anthropic"
+_RESIDUE = Residue("anthropic")
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_SOURCE_KEYS = {"base64": ("media_type", "data"), "url": ("url",), "file": ("file_id",)}
+
+
+def decode(data: object) -> list[Message]:
+    """Messages from a message, a list of them, a request or a response, as dicts or SDK objects.
+
+    Raises `FormatError`, with the path of the value at fault, for anything else.
+    """
+    return [
+        _read_response(raw, path) if _is_response(raw) else _read_message(raw, path)
+        for raw, path in read_items(data, "messages", "system")
+    ]
+
+
+def encode(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Anthropic messages: exactly what `decode` was given, or a translation of messages from elsewhere.
+
+    System messages stay in place, with the role "system".
+    """
+    return encode_each(messages, _write_messages)
+
+
+def _is_response(raw: Json) -> bool:
+    return raw.get("type") == "message" and raw.keys() >= {"model", "usage"}
+
+
+def _read_response(raw: Json, path: str) -> Message:
+    message = _read_message({key: raw[key] for key in ("role", "content") if key in raw}, path)
+    return stamp([message], raw, path, _PROVIDER, optional(raw, "stop_reason", path, str), _read_usage)[0]
+
+
+def _read_usage(raw: Json, path: str) -> Usage:
+    keys = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    fresh, output, cached, written = (count(raw, key, path) for key in keys)
+    return Usage(fresh, output, cached, written)
+
+
+def _read_message(raw: Json, path: str) -> Message:
+    role = read_role(raw, path)
+    message = Message(role, _BLOCKS.read(raw, "content", path, role))
+    if role == "user" and 0 < len(message.tool_results) == len(message.parts):
+        message.role = "tool"
+    return _RESIDUE.keep(message, _write_message(message), raw)
+
+
+def _write_message(message: Message) -> Json:
+    return {"role": speaker(message), "content": _BLOCKS.write(message.content, speaker(message))}
+
+
+def _write_messages(message: Message) -> list[Json]:
+    written = _write_message(message)
+    items = [_RESIDUE.restore(message, written)] if written["content"] or not message.parts else []
+    if speaker(message) != "user":
+        results: list[Part] = [part for part in message.tool_results if not _is_verbatim(part)]
+        if results:
+            items.append(_write_message(Message("tool", results)))
+    return items
+
+
+def _is_verbatim(part: Part) -> bool:
+    return bool(_RESIDUE.of(part).get("verbatim"))
+
+
+def _read_block(raw: Json, path: str) -> Part | None:
+    match raw["type"]:
+        case "text":
+            return Text(field(raw, "text", path, str))
+        case "thinking":
+            return Thinking(
+                field(raw, "thinking", path, str), optional(raw, "signature", path, str), _PROVIDER
+            )
+        case "redacted_thinking":
+            return RedactedThinking(field(raw, "data", path, str), _PROVIDER)
+        case "tool_use":
+            call_id, name = field(raw, "id", path, str), field(raw, "name", path, str)
+            return ToolCall(call_id, name, field(raw, "input", path, dict))
+        case "tool_result":
+            content = _BLOCKS.read(raw, "content", path, "result")
+            return ToolResult(field(raw, "tool_use_id", path, str), content, raw.get("is_error") is True)
+        case "image" | "document":
+            return _read_media(raw, path)
+    return None
+
+
+def _read_media(raw: Json, path: str) -> Part | None:
+    source, at = field(raw, "source", path, dict), f"{path}.source"
+    kind = field(source, "type", at, str)
+    if kind == "text" and raw["type"] == "document":
+        text = field(source, "data", at, str).encode(errors="surrogatepass")
+        fields = {"media_type": "text/plain", "data": base64.b64encode(text).decode()}
+    elif kind in _SOURCE_KEYS:
+        fields = {key: field(source, key, at, str) for key in _SOURCE_KEYS[kind]}
+    else:
+        return None
+    part: Image | File = (
+        Image() if raw["type"] == "image" else File(filename=optional(raw, "title", path, str))
+    )
+    for key, value in fields.items():
+        setattr(part, key, value)
+    usual = _write_source(part)
+    return _RESIDUE.note(part, unusual_source=usual is None or usual["type"] != kind)
+
+
+def _write_block(part: Part, place: str) -> Json | None:
+    match part:
+        case Text():
+            return {"type": "text", "text": part.text}
+        case Thinking():
+            return without_none(type="thinking", thinking=part.text, signature=part.signature)
+        case RedactedThinking():
+            return {"type": "redacted_thinking", "data": part.data}
+        case ToolCall():
+            return {"type": "tool_use", "id": part.id, "name": part.name, "input": deepcopy(part.arguments)}
+        case ToolResult():
+            content, is_error = _BLOCKS.write_result(part.content), part.is_error or None
+            return without_none(
+                type="tool_result", tool_use_id=part.call_id, content=content, is_error=is_error
+            )
+        case Image() if source := _write_source(part):
+            return {"type": "image", "source": source}
+        case File() if source := _write_source(part):
+            return without_none(type="document", source=source, title=part.filename)
+    return None
+
+
+def _write_source(part: Image | File) -> Json | None:
+    data, kind = part.data, media_type(part)
+    as_given = _RESIDUE.of(part).get("unusual_source")
+    if data is None and not as_given:
+        inline = split_url(part.url)
+        data, kind = inline.get("data"), inline.get("media_type")
+    if data is not None:
+        accepted = _IMAGE_TYPES if isinstance(part, Image) else ("application/pdf",)
+        if kind in accepted or as_given:
+            return {"type": "base64", "media_type": kind, "data": data}
+        return _text_source(data) if isinstance(part, File) and (kind or "").startswith("text/") else None
+    if part.url is not None:
+        return {"type": "url", "url": part.url}
+    return None if part.file_id is None else {"type": "file", "file_id": part.file_id}
+
+
+def _text_source(data: str) -> Json | None:
+    try:
+        text = base64.b64decode(data).decode(errors="surrogatepass")
+    except ValueError:
+        return None
+    return {"type": "text", "media_type": "text/plain", "data": text}
+
+
+def _fits(part: Part, place: str) -> bool:
+    match part:
+        case Thinking():
+            return place == "assistant" and part.provider in (_PROVIDER, None) and part.signature is not None
+        case RedactedThinking():
+            return place == "assistant" and part.provider in (_PROVIDER, None)
+        case ToolCall():
+            return place == "assistant"
+        case ToolResult():
+            return place == "user"
+    return isinstance(part, Text) or place in ("user", "result")
+
+
+_BLOCKS = Blocks(_RESIDUE, _read_block, _write_block, _fits)

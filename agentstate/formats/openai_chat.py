@@ -1,0 +1,237 @@
+"""The `messages` of OpenAI's Chat Completions API, and of servers that follow it."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+from agentstate.errors import FormatError
+from agentstate.formats import _arguments
+from agentstate.formats._content import (
+    Blocks,
+    encode_each,
+    image_url,
+    inline_data,
+    speaker,
+    split_url,
+    without_none,
+)
+from agentstate.formats._reading import (
+    Json,
+    field,
+    objects,
+    openai_usage,
+    optional,
+    read_items,
+    read_role,
+    stamp,
+)
+from agentstate.formats._residue import Residue
+from agentstate.records.entries import Message
+from agentstate.records.parts import (
+    File,
+    Image,
+    Part,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    UnknownPart,
+    as_parts,
+)
+
+__all__ = ["decode", "encode"]
+
+_RESIDUE = Residue("openai_chat")
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
+
+
+def decode(data: object) -> list[Message]:
+    """Messages from a message, a list of them, a request or a completion, as dicts or SDK objects.
+
+    Raises `FormatError`, with the path of the value at fault, for anything else.
+    """
+    return [
+        _read_completion(raw, path) if "choices" in raw and "role" not in raw else _read_message(raw, path)
+        for raw, path in read_items(data, "messages")
+    ]
+
+
+def encode(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Chat messages: exactly what `decode` was given, or a translation of messages from elsewhere."""
+    return encode_each(messages, _write_messages)
+
+
+def _read_completion(raw: Json, path: str) -> Message:
+    choices = objects(field(raw, "choices", path, list), f"{path}.choices")
+    if len(choices) != 1:
+        raise FormatError(f"{path}.choices has {len(choices)} choices, not 1; decode the message of one")
+    choice, at = choices[0]
+    message = _read_message(field(choice, "message", at, dict), f"{at}.message")
+    stop_reason = optional(choice, "finish_reason", at, str)
+    usage = openai_usage("prompt_tokens", "completion_tokens")
+    return stamp([message], raw, path, "openai", stop_reason, usage)[0]
+
+
+def _read_message(raw: Json, path: str) -> Message:
+    if raw.get("role") in ("tool", "function"):
+        return Message("tool", [_read_result(raw, path)])
+    role = read_role(raw, path)
+    content = _BLOCKS.read(raw, "content", path, role)
+    message = Message(role, content)
+    if role == "assistant":
+        thinking, calls = _read_thinking(raw), _read_calls(raw, path)
+        if thinking or calls:
+            message.content = [*thinking, *as_parts(content), *calls]
+            _RESIDUE.note(message, list=isinstance(content, list) and len(content) == 1)
+    return _RESIDUE.keep(message, _write_message(message), raw)
+
+
+def _write_messages(message: Message) -> list[Json]:
+    results = [_RESIDUE.restore(part, _write_result(part)) for part in message.tool_results]
+    written = _write_message(message)
+    if message.parts and not written["content"] and written.keys() == {"role", "content"}:
+        return results
+    written = _RESIDUE.restore(message, written)
+    return [written, *results] if message.role == "assistant" else [*results, written]
+
+
+def _write_message(message: Message) -> Json:
+    written: Json = {"role": speaker(message), "content": message.content}
+    if isinstance(message.content, str):
+        return written
+    body: list[Part] = []
+    for part in message.content:
+        if message.role != "assistant" or not _write_beside_content(part, written):
+            body.append(part)
+    blocks = written["content"] = _BLOCKS.write(body, speaker(message))
+    if message.role == "assistant" and len(blocks) < len(message.content):
+        texts = [part.text for part in body if isinstance(part, Text)]
+        if not blocks:
+            written["content"] = None
+        elif len(blocks) == len(texts) == 1 and not _RESIDUE.of(message).get("list"):
+            written["content"] = texts[0]
+    return written
+
+
+def _write_beside_content(part: Part, written: Json) -> bool:
+    """Write an assistant's part that has a key of its own in the message. False for any other part."""
+    hints = _RESIDUE.of(part)
+    if isinstance(part, Thinking):
+        written.update(dict.fromkeys(hints.get("keys", ()), part.text))
+    elif isinstance(part, ToolCall):
+        call = _RESIDUE.restore(part, _write_call(part))
+        if hints.get("kind") == "legacy":
+            written["function_call"] = call
+        else:
+            written.setdefault("tool_calls", []).append(call)
+    elif isinstance(part, UnknownPart) and hints.get("kind") == "call":
+        written.setdefault("tool_calls", []).append(deepcopy(part.data))
+    else:
+        return False
+    return True
+
+
+def _read_thinking(raw: Json) -> list[Part]:
+    keys_by_text: dict[str, list[str]] = {}  # Some servers send the same text under both keys.
+    for key in ("reasoning_content", "reasoning"):
+        if isinstance(text := raw.get(key), str) and text:
+            keys_by_text.setdefault(text, []).append(key)
+    return [_RESIDUE.note(Thinking(text), keys=keys) for text, keys in keys_by_text.items()]
+
+
+def _read_calls(raw: Json, path: str) -> list[Part]:
+    listed = objects(optional(raw, "tool_calls", path, list) or [], f"{path}.tool_calls")
+    calls = [_read_call(call, at) for call, at in listed]
+    if legacy := optional(raw, "function_call", path, dict):
+        call = _arguments.read_call(_RESIDUE, "", legacy, f"{path}.function_call")
+        call.id = call.name  # These calls have no id: a result names its function.
+        _RESIDUE.note(call, kind="legacy")
+        calls.append(_RESIDUE.keep(call, _write_call(call), legacy))
+    return calls
+
+
+def _read_call(raw: Json, path: str) -> Part:
+    kind = optional(raw, "type", path, str) or "function"
+    if kind not in ("function", "custom"):
+        return _RESIDUE.note(UnknownPart(raw, _RESIDUE.format), kind="call")
+    call_id, body = optional(raw, "id", path, str) or "", field(raw, kind, path, dict)
+    if kind == "custom":
+        call = _RESIDUE.note(_arguments.read_custom_call(call_id, body, f"{path}.custom"), kind=kind)
+    else:
+        call = _arguments.read_call(_RESIDUE, call_id, body, f"{path}.function")
+    return _RESIDUE.keep(call, _write_call(call), raw)
+
+
+def _write_call(call: ToolCall) -> Json:
+    kind = _RESIDUE.of(call).get("kind")
+    if kind == "custom":
+        return {"id": call.id, "type": "custom", "custom": _arguments.write_custom_call(call)}
+    function = _arguments.write_call(_RESIDUE, call)
+    return function if kind == "legacy" else {"id": call.id, "type": "function", "function": function}
+
+
+def _read_result(raw: Json, path: str) -> ToolResult:
+    legacy = raw["role"] == "function"
+    call_id = field(raw, "name" if legacy else "tool_call_id", path, str)
+    name = optional(raw, "name", path, str)
+    result = ToolResult(call_id, _BLOCKS.read(raw, "content", path, "result"), name=name)
+    _RESIDUE.note(result, kind="legacy" if legacy else name is not None and "named")
+    return _RESIDUE.keep(result, _write_result(result), raw)
+
+
+def _write_result(result: ToolResult) -> Json:
+    kind, content = _RESIDUE.of(result).get("kind"), _BLOCKS.write_result(result.content)
+    if kind == "legacy":
+        return {"role": "function", "name": result.name or result.call_id, "content": content}
+    # `name` is common in tool messages but is no part of the API, so only those that had it get it.
+    name = result.name if kind == "named" else None
+    return without_none(role="tool", tool_call_id=result.call_id, name=name, content=content)
+
+
+def _read_block(raw: Json, path: str) -> Part | None:
+    kind = raw["type"]
+    if kind == "text":
+        return Text(field(raw, "text", path, str))
+    if kind not in ("image_url", "input_audio", "file") or not isinstance(body := raw.get(kind), dict):
+        return None
+    path = f"{path}.{kind}"
+    if kind == "image_url":
+        return Image(**split_url(field(body, "url", path, str)))
+    if kind == "input_audio":
+        file = File(
+            data=field(body, "data", path, str), media_type=f"audio/{field(body, 'format', path, str)}"
+        )
+    else:
+        file = File(
+            **split_url(optional(body, "file_data", path, str), "data"),
+            file_id=optional(body, "file_id", path, str),
+            filename=optional(body, "filename", path, str),
+        )
+    return _RESIDUE.note(file, kind=kind != _file_kind(file) and kind)
+
+
+def _file_kind(file: File) -> str:
+    usual = "input_audio" if file.data is not None and file.media_type in _AUDIO_FORMATS else "file"
+    return str(_RESIDUE.of(file).get("kind", usual))
+
+
+def _write_block(part: Part, place: str) -> Json | None:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Image) and (url := image_url(part)) is not None:
+        return {"type": "image_url", "image_url": {"url": url}}
+    if not isinstance(part, File) or (part.data is None and part.file_id is None):
+        return None
+    if _file_kind(part) == "input_audio":
+        kind = part.media_type or ""
+        audio = {"data": part.data, "format": _AUDIO_FORMATS.get(kind, kind.removeprefix("audio/"))}
+        return {"type": "input_audio", "input_audio": audio}
+    file = without_none(file_data=inline_data(part), file_id=part.file_id, filename=part.filename)
+    return {"type": "file", "file": file}
+
+
+def _fits(part: Part, place: str) -> bool:
+    return isinstance(part, Text) or place == "user"
+
+
+_BLOCKS = Blocks(_RESIDUE, _read_block, _write_block, _fits)
