@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class OpenAIAgents(Contender):
             from agents import SQLiteSession
         except ImportError as error:
             raise Skipped("openai-agents is not installed; it is in the `bench` extra") from error
-        self._open = lambda session_id: SQLiteSession(session_id, folder / "peer.db")
+        self._open = partial(SQLiteSession, db_path=folder / "peer.db")
         self._sessions: dict[str, SQLiteSession] = {}
         self._check_durability()
 
