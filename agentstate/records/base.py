@@ -1,6 +1,5 @@
 """What all records share."""
 
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,11 +22,9 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
 
     _newer: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
-    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:
-        for field in msgspec.structs.fields(self):
-            value = getattr(self, field.name)
-            if value not in (field.default, {}, []) and not field.name.startswith("_"):
-                yield field.name, value
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        values = ((field, getattr(self, field.name)) for field in msgspec.structs.fields(self))
+        return [(field.name, value) for field, value in values if value not in (field.default, {}, [])]
 
     def __repr__(self) -> str:
         shown = (f"{name}={brief(value)}" for name, value in self.__rich_repr__() if name != "extra")

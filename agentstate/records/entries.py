@@ -1,5 +1,7 @@
 """The entries of a session's log."""
 
+import math
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
@@ -62,6 +64,20 @@ class UsageTotals(Usage):
 
     cost: float = 0.0
     requests: int = 0
+
+    @classmethod
+    def of(cls, messages: "Iterable[Message]") -> Self:
+        """The sums over some messages."""
+        billed = [message for message in messages if message.usage or message.cost is not None]
+        usages = [message.usage for message in billed if message.usage]
+        return cls(
+            sum(usage.input_tokens for usage in usages),
+            sum(usage.output_tokens for usage in usages),
+            sum(usage.cache_read_tokens for usage in usages),
+            sum(usage.cache_write_tokens for usage in usages),
+            cost=math.fsum(message.cost or 0 for message in billed),
+            requests=len(billed),
+        )
 
 
 class Message(SessionEntry, tag="message"):

@@ -1,14 +1,17 @@
 """A session's description, and the options for loading and listing."""
 
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from agentstate.records.base import Record, now_utc
 from agentstate.records.entries import SessionEntry
+from agentstate.records.tracks import is_wanted, track_of, wanted_tracks
+
+T = TypeVar("T")
 
 MAX_ID_LENGTH = 512
 
@@ -62,6 +65,24 @@ class LoadOptions(msgspec.Struct, kw_only=True, frozen=True, repr_omit_defaults=
     after_position: int | None = None
     before_position: int | None = None
     last_n_entries: int | None = None
+
+    def apply(self, log: Iterable[SessionEntry]) -> list[SessionEntry]:
+        """Select from a whole log and set the positions, for a store that cannot select by itself."""
+        tracks = wanted_tracks(self.entry_types)
+        found = [
+            msgspec.structs.replace(entry, position=position)
+            for position, entry in enumerate(log)
+            if (self.after_position is None or position > self.after_position)
+            and (self.before_position is None or position < self.before_position)
+            and (self.after_timestamp is None or entry.timestamp > self.after_timestamp)
+            and (tracks is None or is_wanted(track_of(entry), tracks))
+        ]
+        return keep_last(found, self.last_n_entries)
+
+
+def keep_last(items: list[T], count: int | None) -> list[T]:
+    """The last `count` items, which for 0 is none, or all of them for None."""
+    return items if count is None else items[max(len(items) - count, 0) :]
 
 
 class ListOptions(msgspec.Struct, kw_only=True, frozen=True, repr_omit_defaults=True):

@@ -1,0 +1,165 @@
+"""What a backend does, and the rules for a write, which all backends apply under their own lock."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+
+from agentstate.errors import AgentStateError, SequenceConflict, VersionError
+from agentstate.records.base import now_utc
+from agentstate.records.meta import ListOptions, SessionMeta
+
+FORMAT_VERSION = 1
+
+Sink: TypeAlias = Callable[[Sequence[int], Sequence[bytes]], None]
+"""Takes positions and their payloads, in order, a piece of about `CHUNK_BYTES` at a time."""
+CHUNK_BYTES = 256 * 1024
+
+Listing: TypeAlias = tuple[list[SessionMeta], list[AgentStateError]]
+"""A page of sessions, and an error for each session that could not be read."""
+
+
+class Row(NamedTuple):
+    """An encoded entry, and the track by which it can be found."""
+
+    track: str
+    data: bytes
+
+
+class Append(msgspec.Struct):
+    """Rows to add, or an `edit` of the description. `key` comes from `key_digest`."""
+
+    id: str
+    rows: Sequence[Row]
+    version: int
+    expected_sequence: int | None = None
+    key: bytes | None = None
+    edit: Callable[[SessionMeta], SessionMeta] | None = None
+
+
+class Replace(msgspec.Struct):
+    """A whole session. The idempotency keys that it has seen stay."""
+
+    meta: SessionMeta
+    rows: Iterable[Row]
+
+
+class Selection(msgspec.Struct):
+    """The `last` rows, or all, of those on some tracks at positions from `start` up to `stop`."""
+
+    tracks: frozenset[str] | None = None
+    start: int = 0
+    stop: int | None = None
+    last: int | None = None
+
+    def span(self, count: int) -> range:
+        """The positions to look at, in a log of `count` entries."""
+        stop = count if self.stop is None else min(self.stop, count)
+        if self.last is None or (self.tracks is not None and self.last):
+            return range(self.start, stop)
+        return range(max(self.start, stop - self.last), stop)
+
+
+class Outdated(VersionError):
+    """An append found the session at another version than the writer's."""
+
+    def __init__(self, meta: SessionMeta) -> None:
+        super().__init__(f"session {meta.id!r} has version {meta.version}")
+        self.meta = meta
+
+
+class Backend(ABC):
+    """Storage for logs. Calls may come from any thread and event loop, and after a fork.
+
+    A write that is cancelled either does not happen, or has ended by the time the cancellation goes on.
+    """
+
+    location: str
+
+    @abstractmethod
+    async def append(self, write: Append) -> SessionMeta:
+        """Apply `after_append`, unless the session has seen the write's key."""
+
+    @abstractmethod
+    async def replace(self, write: Replace) -> SessionMeta:
+        """Apply `after_replace`."""
+
+    @abstractmethod
+    async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
+        """Feed the selected rows to `sink`, all as of one moment, or raise `SessionNotFound`."""
+
+    @abstractmethod
+    async def list(self, options: ListOptions) -> Listing:
+        """A page of sessions, newest first."""
+
+    @abstractmethod
+    async def delete(self, id: str) -> bool:
+        """Remove a session, remembering only a digest of its id and its last sequence."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Let go of what is held. The backend stays usable."""
+
+
+def key_digest(text: str) -> bytes:
+    """16 bytes that stand for an id or an idempotency key."""
+    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
+
+
+def after_append(current: SessionMeta | None, floor: int, write: Append) -> SessionMeta:
+    """The description that an append leads to.
+
+    `floor` is the last sequence of a deleted session with this id, or 0. Counting on from it means that no
+    sequence is ever valid for two different logs.
+    """
+    sequence = current.sequence if current else 0
+    if write.expected_sequence not in (None, sequence):
+        raise SequenceConflict(write.id, write.expected_sequence or 0, sequence)
+    now = now_utc()
+    if current is None:
+        current = SessionMeta(write.id, "", now, now, write.version, floor, generation=floor + 1)
+    elif current.version != write.version:
+        raise Outdated(current)
+    return msgspec.structs.replace(
+        write.edit(current) if write.edit else current,
+        sequence=current.sequence + 1,
+        updated_at=now,
+        entry_count=current.entry_count + len(write.rows),
+    )
+
+
+def after_replace(current: SessionMeta | None, floor: int, write: Replace, count: int) -> SessionMeta:
+    """The description that replacing the log with `count` rows leads to."""
+    meta = write.meta
+    sequence = current.sequence if current else 0
+    if meta.sequence != sequence and (current or floor):
+        raise SequenceConflict(meta.id, meta.sequence, sequence)
+    sequence = max(meta.sequence, floor) + 1
+    updated_at = now_utc() if current else meta.updated_at
+    return msgspec.structs.replace(
+        meta, sequence=sequence, generation=sequence, updated_at=updated_at, entry_count=count
+    )
+
+
+def feed(sink: Sink, rows: Iterable[tuple[int, bytes]]) -> None:
+    """Hand positions and payloads to a sink in chunks."""
+    positions: list[int] = []
+    payloads: list[bytes] = []
+    size = 0
+    for position, payload in rows:
+        positions.append(position)
+        payloads.append(payload)
+        size += len(payload)
+        if size >= CHUNK_BYTES:
+            sink(positions, payloads)
+            positions, payloads, size = [], [], 0
+    sink(positions, payloads)
+
+
+def newer_format(location: str, version: object) -> VersionError:
+    """The error for storage that a newer release laid out."""
+    return VersionError(
+        f"{location} has format {version}, and this release reads format {FORMAT_VERSION}: upgrade agentstate"
+    )

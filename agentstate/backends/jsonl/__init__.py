@@ -1,0 +1,1 @@
+"""One JSON Lines file for each session. docs/format.md specifies the files."""

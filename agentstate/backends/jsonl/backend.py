@@ -1,0 +1,51 @@
+"""The JSONL backend: each operation is one hop to a worker thread."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
+from agentstate.backends.jsonl.layout import Files, Folder
+from agentstate.backends.jsonl.logs import Logs
+from agentstate.backends.workers import Workers
+from agentstate.records.meta import ListOptions, SessionMeta
+
+_workers = Workers(16)
+
+
+class JsonlBackend(Backend):
+    """Writes that need the same lock queue in one lane, so they keep their order and take one thread."""
+
+    def __init__(self, path: Path, *, fsync: bool, timeout: float) -> None:
+        self.location = str(path)
+        self._folder = Folder(self.location)
+        self._logs = Logs(self._folder, durable=fsync, timeout=timeout)
+
+    async def append(self, write: Append) -> SessionMeta:
+        files = Files(self._folder, write.id)
+        step = partial(self._logs.append, files, write)
+        return await _workers.run(partial(self._logs.write, files, step), files.lock)
+
+    async def replace(self, write: Replace) -> SessionMeta:
+        files = Files(self._folder, write.meta.id)
+        step = partial(self._logs.replace, files, write)
+        return await _workers.run(partial(self._logs.write, files, step), files.lock)
+
+    async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
+        return await _workers.run(partial(self._logs.read, Files(self._folder, id), selection, sink))
+
+    async def list(self, options: ListOptions) -> Listing:
+        return await _workers.run(partial(self._logs.list, options))
+
+    async def delete(self, id: str) -> bool:
+        files = Files(self._folder, id)
+
+        def delete() -> bool:
+            return os.path.exists(self.location) and self._logs.write(
+                files, partial(self._logs.delete, files)
+            )
+
+        return await _workers.run(delete, files.lock)
+
+    async def close(self) -> None:
+        """No file stays open, and idle threads end by themselves."""

@@ -1,0 +1,183 @@
+"""The lines of a log, and how a batch becomes lines.
+
+A frame is a few payload lines and then a seal line that holds their checksum. A batch is one or more
+frames: `{"part":...}` seals say that more follow, and a `{"seal":...}` commits the batch. Seals point back
+to earlier frames by byte offset, so the latest entries of any track are found without a scan.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC
+from typing import NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
+
+from agentstate.backends.base import FORMAT_VERSION, Row
+from agentstate.records.codec import META
+from agentstate.records.meta import SessionMeta
+from agentstate.records.tracks import COMMON_TRACK
+
+COMMIT = b'{"seal":"'
+PART = b'{"part":"'
+SEALS = (COMMIT, PART)
+COMMIT_END = b'Z"}'
+KEY_TRACK = "#keys"  # The frames that hold idempotency keys. No entry's track has a `#`.
+
+_CHECKED_FROM = len(COMMIT) + len(b'01234567",')
+_FRAME_ROWS = 64
+_FRAME_BYTES = 64 * 1024
+_FRAME_KEYS = 1000
+_FRAMES_BETWEEN_HEADS = 8
+
+
+class Damage(Exception):
+    """Bytes at an offset are not what was written."""
+
+    def __init__(self, offset: int, problem: str) -> None:
+        super().__init__(problem)
+        self.offset = offset
+        self.problem = problem
+
+
+class Seal(msgspec.Struct, omit_defaults=True, gc=False):
+    """The line that closes a frame. docs/format.md describes each field."""
+
+    end: int
+    size: int
+    sum: str
+    format: int | None = None
+    meta: int = 0
+    tracks: list[str] | None = None
+    keys: list[str] | None = None
+    prev: dict[str, int] | None = None
+    heads: dict[str, int] | None = None
+    seq: int = 0
+    at: str = ""
+
+
+_decode_seal = msgspec.json.Decoder(Seal).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def parse_seal(line: bytes, offset: int) -> Seal:
+    """A seal line, with its newline, checked against its own checksum."""
+    if xxh32_hexdigest(line[_CHECKED_FROM:-1]).encode() + b'",' != line[len(COMMIT) : _CHECKED_FROM]:
+        raise Damage(offset, "a seal line does not match its checksum")
+    try:
+        return _decode_seal(line)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Damage(offset, f"a seal line cannot be read: {error}") from error
+
+
+def check_body(body: bytes, seal: Seal, offset: int) -> None:
+    """Check the payload lines that start at `offset` against their seal."""
+    if xxh3_64_hexdigest(body) != seal.sum:
+        raise Damage(offset, f"the lines that lead up to position {seal.end} do not match their checksum")
+
+
+def looks_like_commit(line: bytes) -> bool:
+    """Whether a whole line is a commit, even one with a damaged start or end."""
+    return line[-36:-30] == b'"at":"' or (line.startswith(COMMIT) and line.endswith(COMMIT_END + b"\n"))
+
+
+class Placed(NamedTuple):
+    """A seal, its line and the line's offset."""
+
+    seal: Seal
+    line: bytes
+    offset: int
+
+    @property
+    def start(self) -> int:
+        """Where the frame starts."""
+        return self.offset - self.seal.size
+
+    @property
+    def stop(self) -> int:
+        """Where the next frame starts."""
+        return self.offset + len(self.line)
+
+
+@dataclass
+class Cursor:
+    """What a writer must know to add to a log. `heads` has the offset of the latest seal on each track."""
+
+    size: int = 0
+    count: int = 0
+    meta_offset: int = 0
+    heads: dict[str, int] = field(default_factory=dict)
+    frames_since_heads: int = 0
+    last_line: bytes = b""
+
+    def batch(
+        self, meta: SessionMeta, rows: Iterable[Row], keys: Sequence[bytes] = (), *, describe: bool = False
+    ) -> Iterator[bytes]:
+        """The bytes of a batch, without its final newline. With `describe`, it starts with `meta`'s line."""
+        frames = self._split(meta if describe else None, rows, keys)
+        frame = next(frames, _Frame())
+        for following in frames:
+            yield self._seal(frame, None)
+            frame = following
+        yield self._seal(frame, meta)[:-1]
+
+    def _split(
+        self, meta: SessionMeta | None, rows: Iterable[Row], keys: Sequence[bytes]
+    ) -> "Iterator[_Frame]":
+        if meta is not None:
+            yield _Frame(description=META.encode_checked(meta))
+        while len(keys) > _FRAME_KEYS:
+            yield _Frame(keys=keys[:_FRAME_KEYS])
+            keys = keys[_FRAME_KEYS:]
+        waiting: list[Row] = []
+        size = 0
+        for row in rows:
+            if waiting and (len(waiting) == _FRAME_ROWS or size + len(row.data) > _FRAME_BYTES):
+                yield _Frame(waiting)
+                waiting, size = [], 0
+            waiting.append(row)
+            size += len(row.data)
+        if waiting or keys:
+            yield _Frame(waiting, keys)
+
+    def _seal(self, frame: "_Frame", commit: SessionMeta | None) -> bytes:
+        lines = [frame.description] if frame.description else [row.data for row in frame.rows]
+        body = b"\n".join([*lines, b""])
+        if frame.description:
+            self.meta_offset = self.size
+        self.count += len(frame.rows)
+        seal = Seal(self.count, len(body), xxh3_64_hexdigest(body), meta=self.meta_offset)
+        self._link(seal, frame, self.size + len(body))
+        if commit is not None:
+            seal.seq = commit.sequence
+            seal.at = commit.updated_at.astimezone(UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+        fields = _encode(seal)[1:]
+        self.last_line = b'%b%b",%b\n' % (
+            COMMIT if commit else PART,
+            xxh32_hexdigest(fields).encode(),
+            fields,
+        )
+        self.size += len(body) + len(self.last_line)
+        return body + self.last_line
+
+    def _link(self, seal: Seal, frame: "_Frame", offset: int) -> None:
+        tracks = [row.track for row in frame.rows]
+        if tracks.count(COMMON_TRACK) < len(tracks):
+            seal.tracks = tracks.copy()
+        if frame.keys:
+            seal.keys = [key.hex() for key in frame.keys]
+            tracks.append(KEY_TRACK)
+        seal.prev = {track: self.heads.get(track, 0) for track in tracks} or None
+        self.heads.update(dict.fromkeys(tracks, offset))
+        self.frames_since_heads += 1
+        if not self.size:
+            seal.format = FORMAT_VERSION
+        # With many tracks the heads are written less often, so that the log grows linearly.
+        if not self.size or self.frames_since_heads >= max(_FRAMES_BETWEEN_HEADS, len(self.heads)):
+            seal.heads, self.frames_since_heads = self.heads, 0
+
+
+class _Frame(NamedTuple):
+    rows: Sequence[Row] = ()
+    keys: Sequence[bytes] = ()
+    description: bytes = b""

@@ -1,0 +1,81 @@
+"""Where a session's files are."""
+
+import os
+import re
+
+from agentstate.backends import disk
+from agentstate.backends.base import key_digest
+
+SUFFIX = ".jsonl"
+
+_PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,119}")
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")  # Not file names on Windows.
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
+
+
+class Folder:
+    """A store's folder. What is not a log, or bytes set aside from one, is in `.agentstate` inside it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.private = os.path.join(path, ".agentstate")
+
+    def create(self) -> None:
+        """Make the folders. `locks` comes last, so whoever finds it knows that the others are durable."""
+        disk.make_folder(self.path)
+        disk.make_folder(self.private)
+        for name in ("deleted", "keys", "locks"):
+            disk.make_folder(os.path.join(self.private, name))
+
+
+class Files:
+    """The paths for one session id."""
+
+    def __init__(self, folder: Folder, id: str) -> None:
+        self.id = id
+        self.folder = folder
+        self.digest = key_digest(id).hex()
+        self.stem = id
+        if not _PLAIN.fullmatch(id) or _DEVICE.match(id):
+            # The digest keeps ids apart even where the file system ignores case. No plain id has a `~`.
+            self.stem = f"{_UNSAFE.sub('_', id)[:80].lstrip('-')}~{self.digest}"
+        self.log = f"{folder.path}{os.sep}{self.stem}{SUFFIX}"
+        self.stripe = self.digest[:3]
+
+    @property
+    def temporary(self) -> str:
+        """The next log, while it is being written."""
+        return os.path.join(self.folder.path, f".{self.stem}.tmp")
+
+    @property
+    def torn(self) -> str:
+        """The unacknowledged tails that were cut off the log."""
+        return os.path.join(self.folder.path, f"{self.stem}.torn")
+
+    @property
+    def lock(self) -> str:
+        """The writers' lock. Sessions share 4,096 of them, so that none ever has to be removed."""
+        return f"{self.folder.private}{os.sep}locks{os.sep}{self.stripe}"
+
+    @property
+    def deleted(self) -> str:
+        """The last sequences of the deleted sessions that share this one's lock."""
+        return os.path.join(self.folder.private, "deleted", self.stripe)
+
+    @property
+    def keys(self) -> str:
+        """The index of idempotency keys."""
+        return os.path.join(self.folder.private, "keys", self.digest)
+
+    def floor(self) -> int:
+        """The last sequence that a deleted session with this id had, or 0."""
+        try:
+            with open(self.deleted, "rb") as file:
+                found = re.findall(rb"%b (\d{1,19})\n" % self.digest.encode(), file.read())
+        except FileNotFoundError:
+            return 0
+        return max(map(int, found), default=0)
+
+    def record_floor(self, sequence: int, *, durable: bool) -> None:
+        """Remember the sequence of a session that is about to be deleted."""
+        disk.add_to_file(self.deleted, [f"{self.digest} {sequence}\n".encode()], durable=durable)

@@ -1,0 +1,198 @@
+"""Moving about in a log file: frames forwards, seals backwards, and a search by position."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from datetime import datetime
+
+import msgspec
+
+from agentstate.backends import disk
+from agentstate.backends.base import CHUNK_BYTES, FORMAT_VERSION, newer_format
+from agentstate.backends.jsonl.frames import SEALS, Cursor, Damage, Placed, Seal, check_body, parse_seal
+from agentstate.records.codec import META
+from agentstate.records.meta import SessionMeta
+
+_SEAL_START = re.compile(rb'\n\{"(?:seal|part)":"')
+_SMALL_READ = 512
+_WINDOW = 64 * 1024
+
+
+class LogFile:
+    """An open log. It reads through a window that grows while a caller keeps stepping backwards."""
+
+    def __init__(self, path: str, flags: int) -> None:
+        self.fd = disk.open_file(path, flags)
+        self.path = path
+        try:
+            self.refresh()
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Close the file, unless that was done already."""
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def refresh(self) -> None:
+        """Look at the file anew."""
+        self.size = os.lseek(self.fd, 0, os.SEEK_END)
+        self._window = b""
+        self._window_start = 0
+
+    def read(self, start: int, stop: int) -> bytes:
+        """The bytes in a range; fewer if the file ends before it does."""
+        base, length = self._window_start, len(self._window)
+        if start < base or stop > base + length:
+            stepping_back = base - _WINDOW < start < base
+            base = max(start - min(4 * length, _WINDOW), 0) if stepping_back else start
+            self._window, self._window_start = disk.read_at(self.fd, stop - base, base), base
+        return self._window[start - base : stop - base]
+
+    def line_before(self, stop: int) -> bytes:
+        """The line that ends at an offset."""
+        reach = _SMALL_READ
+        while True:
+            start = max(stop - reach, 0)
+            data = self.read(start, stop)
+            newline = data.rfind(b"\n", 0, -1)
+            if newline >= 0 or not start:
+                return data[newline + 1 :]
+            reach *= 8
+
+    def line_at(self, start: int) -> bytes:
+        """The line that starts at an offset."""
+        reach = _SMALL_READ
+        while True:
+            data = self.read(start, min(start + reach, self.size))
+            newline = data.find(b"\n")
+            if newline >= 0 or len(data) < reach:
+                return data[: newline + 1 or None]
+            reach *= 8
+
+    def lines(self, start: int, stop: int, *, terminate: bool = False) -> Iterator[list[bytes]]:
+        """The lines in a range, a chunk at a time. `terminate` supplies the last one's newline."""
+        reach = _SMALL_READ * 16
+        while start < stop:
+            lines = io.BytesIO(disk.read_at(self.fd, min(reach, stop - start), start)).readlines()
+            if not lines:
+                return
+            if not lines[-1].endswith(b"\n") and start + reach < stop:
+                lines = lines[:-1] or [self.line_at(start)[: stop - start]]
+            start += sum(map(len, lines))
+            if terminate and start == stop:
+                lines[-1] += b"\n"
+            reach = min(reach * 4, CHUNK_BYTES)
+            yield lines
+
+    def seal_before(self, stop: int) -> Placed:
+        """The seal whose line ends at an offset."""
+        line = self.line_before(stop)
+        return Placed(parse_seal(line, stop - len(line)), line, stop - len(line))
+
+    def seal_at(self, offset: int) -> Placed:
+        """The seal whose line starts at an offset."""
+        line = self.line_at(offset)
+        return Placed(parse_seal(line, offset), line, offset)
+
+    def _seal_after(self, start: int, limit: int) -> Placed | None:
+        reach = _SMALL_READ * 8
+        while start < limit:
+            if found := _SEAL_START.search(self.read(start, start + reach + 16)):
+                return self.seal_at(start + found.start() + 1) if start + found.start() + 1 < limit else None
+            start, reach = start + reach, min(reach * 4, CHUNK_BYTES)
+        return None
+
+    def body(self, frame: Placed) -> list[bytes]:
+        """A frame's entries, checked."""
+        start = frame.offset - frame.seal.size
+        if start < 0:
+            raise Damage(0, "the start of the log is missing")
+        data = self.read(start, frame.offset)
+        check_body(data, frame.seal, start)
+        return [] if start == frame.seal.meta else io.BytesIO(data).readlines()
+
+    def frames(self, start: int, stop: int, position: int) -> Iterator[tuple[Seal, list[bytes], int]]:
+        """Each frame's seal, checked entries and end, from the frame at `start`, which begins at `position`."""
+        body: list[bytes] = []
+        for lines in self.lines(start, stop - 1, terminate=True):
+            for line in lines:
+                if not line.startswith(SEALS):
+                    body.append(line)
+                    continue
+                data = b"".join(body)
+                seal = parse_seal(line, start + len(data))
+                check_body(data, seal, start)
+                entries = [] if start == seal.meta else body
+                position += len(entries)
+                if position != seal.end:
+                    raise Damage(start, f"lines are missing or repeated before position {seal.end}")
+                start += len(data) + len(line)
+                yield seal, entries, start
+                body = []
+        if start != stop:
+            raise Damage(start, "these lines have no seal")
+
+    def locate(self, position: int, last: Placed) -> tuple[int, int]:
+        """The offset and first position of a frame at, or shortly before, the one that holds `position`."""
+        low, low_position, high, high_position = 0, 0, last.start, last.seal.end
+        interpolate = True
+        while position > low_position and high - low > _SMALL_READ * 16:
+            # Guesses by proportion are usually right; halving in between bounds the cases where they are not.
+            share = (position - low_position - 2) / (high_position - low_position) if interpolate else 0.5
+            if share <= 0:
+                break
+            probe = low + int((high - low) * share)
+            found = self._seal_after(probe, last.offset)
+            if found and found.seal.end <= position:
+                low, low_position = found.stop, found.seal.end
+            elif found:
+                high, high_position = min(probe, found.start), found.seal.end
+            else:
+                high = probe
+            interpolate = not interpolate
+        return low, low_position
+
+    def cursor(self, last: Placed) -> Cursor:
+        """The state of the log just after a frame, from the seals back to the latest one with heads."""
+        heads: dict[str, int] = {}
+        frame, steps = last, 0
+        while frame.seal.heads is None:
+            heads = dict.fromkeys(frame.seal.prev or (), frame.offset) | heads
+            frame, steps = self.seal_before(max(frame.start, 0)), steps + 1
+        return Cursor(last.stop, last.seal.end, last.seal.meta, frame.seal.heads | heads, steps, last.line)
+
+    def check_format(self) -> None:
+        """Refuse a log whose second line says that it has another format."""
+        found = re.search(rb'"format": ?(\d{1,9})\b', self.line_at(len(self.line_at(0))))
+        if found and int(found[1]) != FORMAT_VERSION:
+            raise newer_format(self.path, int(found[1]))
+
+    def first_id(self) -> str | None:
+        """The session id on the first line, unchecked."""
+        try:
+            return META.decode(self.line_at(0)).id
+        except (ValueError, RecursionError):
+            return None
+
+    def meta(self, last: Placed) -> SessionMeta:
+        """The session's description as of a commit."""
+        offset = last.seal.meta
+        line = self.line_at(offset)
+        after = offset + len(line)
+        seal = last.seal if after == last.offset else self.seal_at(after).seal
+        check_body(line, seal, offset)
+        if seal.format not in (None, FORMAT_VERSION):
+            raise newer_format(self.path, seal.format)
+        try:
+            return msgspec.structs.replace(
+                META.decode(line),
+                sequence=last.seal.seq,
+                entry_count=last.seal.end,
+                updated_at=datetime.fromisoformat(last.seal.at),
+            )
+        except (ValueError, RecursionError) as error:
+            raise Damage(offset, f"the session's description cannot be read: {error}") from error

@@ -1,0 +1,83 @@
+"""Reading a selection from a log, at a cost that depends on what is selected."""
+
+from collections.abc import Iterator, Sequence
+
+from agentstate.backends.base import Selection, Sink, feed
+from agentstate.backends.jsonl.frames import KEY_TRACK, Damage, Placed, Seal
+from agentstate.backends.jsonl.reader import LogFile
+from agentstate.records.meta import keep_last
+from agentstate.records.tracks import COMMON_TRACK, is_wanted
+
+
+def read(log: LogFile, last: Placed, selection: Selection, sink: Sink) -> None:
+    """Feed the selected entries, as of the commit `last`, to a sink."""
+    span, tracks = selection.span(last.seal.end), selection.tracks
+    if not span:
+        return
+    if tracks is None or (selection.last is None and COMMON_TRACK in tracks):
+        feed(sink, _scan(log, last, span, tracks))
+    else:
+        feed(sink, _latest(log, last, span, tracks, selection.last))
+
+
+def _scan(
+    log: LogFile, last: Placed, span: range, tracks: frozenset[str] | None
+) -> Iterator[tuple[int, bytes]]:
+    """Every frame in the span, forwards."""
+    start, stop = span.start, span.stop
+    offset, position = log.locate(start, last)
+    for seal, entries, _ in log.frames(offset, last.stop, position):
+        if start <= position and seal.end <= stop and (tracks is None or seal.tracks is None):
+            yield from enumerate(entries, position)
+        else:
+            yield from _pick(seal, entries, span, tracks)
+        position = seal.end
+        if position >= stop and stop < last.seal.end:
+            return
+
+
+def _pick(
+    seal: Seal, entries: Sequence[bytes], span: range, tracks: frozenset[str] | None
+) -> list[tuple[int, bytes]]:
+    first = seal.end - len(entries)
+    return [
+        (position, entry)
+        for position, entry in enumerate(entries, first)
+        if position in span and (seal.tracks is None or is_wanted(seal.tracks[position - first], tracks))
+    ]
+
+
+def _latest(
+    log: LogFile, last: Placed, span: range, tracks: frozenset[str], count: int | None
+) -> list[tuple[int, bytes]]:
+    """Only the frames on the wanted tracks, backwards until there are enough entries."""
+    if span.stop < last.seal.end:
+        offset, position = log.locate(span.stop - 1, last)
+        frames = log.frames(offset, last.stop, position)
+        holder_end = next(end for seal, _, end in frames if seal.end >= span.stop)
+        last = last if holder_end == last.stop else log.seal_before(holder_end)
+    heads = log.cursor(last).heads
+    wanted = {
+        track: offset for track, offset in heads.items() if track != KEY_TRACK and is_wanted(track, tracks)
+    }
+    found: list[tuple[int, bytes]] = []
+    for frame in walk_tracks(log, last, wanted):
+        if frame.seal.end <= span.start:
+            break
+        found += reversed(_pick(frame.seal, log.body(frame), span, tracks))
+        if count is not None and len(found) >= count:
+            break
+    return keep_last(found[::-1], count)
+
+
+def walk_tracks(log: LogFile, last: Placed, heads: dict[str, int]) -> Iterator[Placed]:
+    """The frames on some tracks, newest first. This uses up `heads`."""
+    while offset := max(heads.values(), default=0):
+        frame = last if offset == last.offset else log.seal_at(offset)
+        previous = frame.seal.prev or {}
+        for track, head in heads.items():
+            if head == offset:
+                heads[track] = previous.get(track, offset)
+                if heads[track] >= offset:
+                    raise Damage(offset, "lines were added or removed before this one")
+        yield frame

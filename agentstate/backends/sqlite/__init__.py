@@ -1,0 +1,1 @@
+"""One SQLite file for all sessions. docs/format.md specifies the tables."""

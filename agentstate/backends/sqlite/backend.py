@@ -1,0 +1,84 @@
+"""The SQLite backend: each event loop that uses it gets its own connections."""
+
+import asyncio
+import os
+import threading
+import weakref
+from functools import partial
+from pathlib import Path
+
+from agentstate.backends import forking
+from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
+from agentstate.backends.sqlite.commits import Channel
+from agentstate.backends.sqlite.link import NoDatabase
+from agentstate.backends.sqlite.queries import Queries
+from agentstate.backends.sqlite.schema import Settings
+from agentstate.errors import SessionNotFound
+from agentstate.records.meta import ListOptions, SessionMeta
+
+Channels = dict[asyncio.AbstractEventLoop, Channel]
+
+
+class SqliteBackend(Backend):
+    """aiosqlite's thread dies if a loop closes while it has a call pending, so loops do not share one."""
+
+    def __init__(self, path: Path, *, fsync: bool, timeout: float, journal_mode: str) -> None:
+        self.location = str(path)
+        self._settings = Settings(self.location, fsync, timeout, journal_mode)
+        self._queries = Queries(self.location)
+        self._channels: Channels = {}
+        self._lock = threading.Lock()
+        forking.reset_after_fork(self)
+        weakref.finalize(self, _abandon_all, self._channels)
+
+    def reset_after_fork(self) -> None:
+        self._channels.clear()
+        self._lock = threading.Lock()
+
+    def _channel(self) -> Channel:
+        loop = asyncio.get_running_loop()
+        if (channel := self._channels.get(loop)) is None:
+            self._sweep()
+            with self._lock:
+                channel = self._channels[loop] = Channel(self._settings)
+        return channel
+
+    def _sweep(self) -> None:
+        with self._lock:
+            for loop in [loop for loop in self._channels if loop.is_closed()]:
+                self._channels.pop(loop).abandon()
+
+    async def append(self, write: Append) -> SessionMeta:
+        return await self._channel().write(partial(self._queries.append, write))
+
+    async def replace(self, write: Replace) -> SessionMeta:
+        return await self._channel().write(partial(self._queries.replace, write))
+
+    async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
+        try:
+            return await self._channel().read(partial(self._queries.read, id, selection, sink))
+        except NoDatabase:
+            raise SessionNotFound(id) from None
+
+    async def list(self, options: ListOptions) -> Listing:
+        try:
+            return await self._channel().read(partial(self._queries.list, options))
+        except NoDatabase:
+            return [], []
+
+    async def delete(self, id: str) -> bool:
+        channel = self._channel()
+        if channel.idle and not os.path.exists(self.location):
+            return False
+        return await channel.write(partial(self._queries.delete, id))
+
+    async def close(self) -> None:
+        """Closes this loop's connections and those of closed loops. A loop still running keeps its own."""
+        self._sweep()
+        if channel := self._channels.get(asyncio.get_running_loop()):
+            await channel.close()
+
+
+def _abandon_all(channels: Channels) -> None:
+    for channel in list(channels.values()):
+        channel.abandon()

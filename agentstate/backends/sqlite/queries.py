@@ -1,0 +1,220 @@
+"""The operations as SQL, each inside a transaction that the caller opened.
+
+An entry's row id, its slot, is its session's key times 2**32 plus its position. So a session's entries lie
+together in order, and need no index to be found.
+"""
+
+import itertools
+import sqlite3
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from agentstate.backends.base import (
+    Append,
+    Listing,
+    Replace,
+    Row,
+    Selection,
+    Sink,
+    after_append,
+    after_replace,
+    feed,
+    key_digest,
+)
+from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
+from agentstate.records.codec import META
+from agentstate.records.meta import ListOptions, SessionMeta, keep_last
+from agentstate.records.tracks import COMMON_TRACK, is_wanted
+
+_SLOTS = 2**32
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_ENTRY = "SELECT slot, checksum, data, coalesce(track, type) FROM entries"
+
+
+def _blob(text: str | None) -> bytes | None:
+    """Bytes, since SQLite's text cannot hold a surrogate and its functions stop at a NUL."""
+    return None if text is None else text.encode("utf-8", "surrogatepass")
+
+
+def _micros(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+def _checksum(data: bytes, position: int = 0) -> int:
+    return xxh3_64_intdigest(data, position) >> 1
+
+
+class Queries:
+    """`location` names the database in errors."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+
+    def _find(self, db: sqlite3.Connection, id: str) -> tuple[int, SessionMeta] | tuple[None, None]:
+        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (_blob(id),)).fetchone()
+        return (row[0], self._meta(id, *row)) if row else (None, None)
+
+    def _meta(self, id: str, key: int, checksum: int, data: bytes) -> SessionMeta:
+        if type(data) is not bytes or _checksum(data) != checksum:
+            place = f"row {key} of the table sessions"
+            raise CorruptSession(id, self._location, place, "its description does not match its checksum")
+        return META.decode(data)
+
+    def _floor(self, db: sqlite3.Connection, id: str) -> int:
+        row = db.execute("SELECT sequence FROM deleted WHERE digest = ?", (key_digest(id),)).fetchone()
+        return int(row[0]) if row else 0
+
+    def _describe(self, db: sqlite3.Connection, key: int | None, meta: SessionMeta, *, anew: bool) -> int:
+        data = META.encode_checked(meta)
+        row = (_micros(meta.updated_at), _checksum(data), data, key)
+        if key is not None and not anew:
+            db.execute("UPDATE sessions SET updated_at = ?, checksum = ?, meta = ? WHERE key = ?", row)
+            return key
+        cursor = db.execute(
+            "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id) VALUES (?,?,?,?,?,?,?)",
+            (*row, _blob(meta.id), _blob(meta.owner), _blob(meta.parent_id)),
+        )
+        return cursor.lastrowid or 0
+
+    def _insert(self, db: sqlite3.Connection, key: int, position: int, rows: Iterable[Row]) -> int:
+        base = key * _SLOTS
+        values = (
+            (base + at, *_columns(track), _checksum(data, at), data)
+            for at, (track, data) in enumerate(rows, position)
+        )
+        return db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values).rowcount
+
+    def append(self, write: Append, db: sqlite3.Connection) -> SessionMeta:
+        """Add rows."""
+        key, current = self._find(db, write.id)
+        seen = "SELECT 1 FROM idempotency_keys WHERE session = ? AND digest = ?"
+        if current and write.key and db.execute(seen, (key, write.key)).fetchone():
+            return current
+        meta = after_append(current, 0 if current else self._floor(db, write.id), write)
+        key = self._describe(db, key, meta, anew=write.edit is not None)
+        self._insert(db, key, meta.entry_count - len(write.rows), write.rows)
+        if write.key:
+            db.execute("INSERT INTO idempotency_keys VALUES (?, ?)", (key, write.key))
+        return meta
+
+    def replace(self, write: Replace, db: sqlite3.Connection) -> SessionMeta:
+        """Replace a session's rows."""
+        key, current = self._find(db, write.meta.id)
+        meta = after_replace(current, 0 if current else self._floor(db, write.meta.id), write, 0)
+        key = self._describe(db, key, meta, anew=True)
+        self._delete_entries(db, key)
+        meta.entry_count = self._insert(db, key, 0, write.rows)
+        self._describe(db, key, meta, anew=False)
+        return meta
+
+    def _delete_entries(self, db: sqlite3.Connection, key: int) -> None:
+        db.execute("DELETE FROM entries WHERE slot >= ? AND slot < ?", (key * _SLOTS, (key + 1) * _SLOTS))
+
+    def delete(self, id: str, db: sqlite3.Connection) -> bool:
+        """Remove a session. A damaged one can be deleted too."""
+        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (_blob(id),)).fetchone()
+        if row is None:
+            return False
+        try:
+            sequence = self._meta(id, *row).sequence
+        except CorruptSession:
+            sequence = _micros(datetime.now(UTC))  # The sequence is lost, but it was surely below this.
+        db.execute("REPLACE INTO deleted VALUES (?, ?)", (key_digest(id), sequence))
+        self._delete_entries(db, row[0])
+        db.execute("DELETE FROM idempotency_keys WHERE session = ?", row[:1])
+        db.execute("DELETE FROM sessions WHERE key = ?", row[:1])
+        return True
+
+    def read(self, id: str, selection: Selection, sink: Sink, db: sqlite3.Connection) -> SessionMeta:
+        """Feed the selected rows to a sink."""
+        key, meta = self._find(db, id)
+        if key is None or meta is None:
+            raise SessionNotFound(id)
+        base, tracks, last = key * _SLOTS, selection.tracks, selection.last
+        span = selection.span(meta.entry_count)
+        if not span:
+            return meta
+        if tracks is not None and COMMON_TRACK not in tracks:
+            rows = self._by_index(db, range(base + span.start, base + span.stop), tracks, last)
+            feed(sink, self._checked(id, base, rows, (row[0] - base for row in rows), None))
+        elif tracks is None or last is None:
+            feed(sink, self._scan(db, id, base, span, tracks))
+        else:
+            latest = itertools.islice(self._scan(db, id, base, span[::-1], tracks), last)
+            feed(sink, [*latest][::-1])
+        return meta
+
+    def _scan(
+        self, db: sqlite3.Connection, id: str, base: int, span: range, tracks: frozenset[str] | None
+    ) -> Iterator[tuple[int, bytes]]:
+        """Every row of the span is looked at, so that a missing one is noticed."""
+        order = "DESC" if span.step < 0 else "ASC"
+        ends = sorted((base + span[0], base + span[-1]))
+        rows = db.execute(f"{_ENTRY} WHERE slot BETWEEN ? AND ? ORDER BY slot {order}", ends)
+        return self._checked(id, base, itertools.chain(rows, [(None, None, None, None)]), span, tracks)
+
+    def _checked(
+        self, id: str, base: int, rows: Iterable[Any], positions: Iterable[int], tracks: frozenset[str] | None
+    ) -> Iterator[tuple[int, bytes]]:
+        for position, (slot, checksum, data, track) in zip(positions, rows, strict=False):
+            if slot != base + position:
+                raise CorruptSession(id, self._location, f"position {position}", "the entry is missing")
+            if type(data) is not bytes or xxh3_64_intdigest(data, position) >> 1 != checksum:
+                raise CorruptSession(
+                    id, self._location, f"position {position}", "the entry does not match its checksum"
+                )
+            if track is None or is_wanted(track, tracks):
+                yield position, data
+
+    def _by_index(
+        self, db: sqlite3.Connection, slots: range, tracks: frozenset[str], last: int | None
+    ) -> "list[Any]":
+        found: dict[int, Any] = {}
+        for track in tracks:
+            column = "track" if ":" in track else "type"
+            rows = db.execute(
+                f"{_ENTRY} WHERE {column} = ? AND slot >= ? AND slot < ? ORDER BY slot DESC LIMIT ?",
+                (track, slots.start, slots.stop, -1 if last is None else last),
+            )
+            found.update((row[0], row) for row in rows)
+        return keep_last([found[slot] for slot in sorted(found)], last)
+
+    def list(self, options: ListOptions, db: sqlite3.Connection) -> Listing:
+        """A page of sessions. Only the metadata filter is applied outside SQL."""
+        after = options.after
+        tests: dict[str, Any] = {
+            "owner = ?": None if options.owner is None else (_blob(options.owner),),
+            "parent_id = ?": None if options.parent_id is None else (_blob(options.parent_id),),
+            "updated_at > ?": options.updated_after and (_micros(options.updated_after),),
+            "updated_at < ?": options.updated_before and (_micros(options.updated_before),),
+            "(updated_at, id) < (?, ?)": after and (_micros(after.updated_at), _blob(after.id)),
+        }
+        given = {test: values for test, values in tests.items() if values}
+        rows = db.execute(
+            f"SELECT id, key, checksum, meta FROM sessions WHERE {' AND '.join(given) or 1} "
+            "ORDER BY updated_at DESC, id DESC",
+            [value for values in given.values() for value in values],
+        )
+        errors: list[AgentStateError] = []
+
+        def readable() -> Iterator[SessionMeta]:
+            for id, *row in rows:
+                try:
+                    yield self._meta(id.decode("utf-8", "surrogatepass"), *row)
+                except CorruptSession as error:
+                    errors.append(error)
+
+        found = itertools.islice(filter(options.matches, readable()), options.offset, None)
+        return [*itertools.islice(found, options.limit)], errors
+
+
+def _columns(track: str) -> tuple[str | None, str | None]:
+    """The `type` and `track` columns. Both are NULL for a message, which keeps messages out of the indexes."""
+    if track == COMMON_TRACK:
+        return None, None
+    entry_type, colon, _ = track.partition(":")
+    return entry_type, track if colon else None

@@ -1,0 +1,95 @@
+"""Opening a database: its settings, its tables, and the refusal of one that is not ours."""
+
+import os
+import sqlite3
+import threading
+from dataclasses import dataclass
+
+from agentstate.backends import disk
+from agentstate.backends.base import FORMAT_VERSION, newer_format
+from agentstate.errors import StorageError
+
+APPLICATION_ID = 0x41475354  # "AGST"
+
+_TABLES = (
+    """CREATE TABLE sessions (
+        key INTEGER PRIMARY KEY,
+        id BLOB NOT NULL UNIQUE,
+        owner BLOB,
+        parent_id BLOB,
+        updated_at INTEGER NOT NULL,
+        checksum INTEGER NOT NULL,
+        meta BLOB NOT NULL
+    )""",
+    "CREATE INDEX sessions_by_age ON sessions (updated_at, id)",
+    "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at, id) WHERE owner IS NOT NULL",
+    "CREATE INDEX sessions_by_parent ON sessions (parent_id) WHERE parent_id IS NOT NULL",
+    """CREATE TABLE entries (
+        slot INTEGER PRIMARY KEY,
+        type TEXT,
+        track TEXT,
+        checksum INTEGER NOT NULL,
+        data BLOB NOT NULL
+    )""",
+    "CREATE INDEX entries_by_type ON entries (type) WHERE type IS NOT NULL",
+    "CREATE INDEX entries_by_track ON entries (track) WHERE track IS NOT NULL",
+    "CREATE TABLE idempotency_keys (session INTEGER, digest BLOB, PRIMARY KEY (session, digest)) WITHOUT ROWID",
+    "CREATE TABLE deleted (digest BLOB PRIMARY KEY, sequence INTEGER NOT NULL) WITHOUT ROWID",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+creating = threading.Lock()
+"""Held while a file is made or opened: closing any descriptor of a file drops the process's locks on it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to open a database."""
+
+    path: str
+    fsync: bool
+    timeout: float
+    journal_mode: str
+
+
+def create_file(path: str) -> None:
+    """Make an empty, private file if there is none. SQLite gives its side files the same permissions."""
+    if not os.path.exists(path):
+        disk.make_folder(os.path.dirname(path))
+        try:
+            os.close(disk.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+        except FileExistsError:
+            return
+
+
+def has_tables(db: sqlite3.Connection, path: str) -> bool:
+    """Whether the database is a store, as opposed to empty. Raises if it is anything else."""
+    application, version, objects = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application == APPLICATION_ID:
+        if version != FORMAT_VERSION:
+            raise newer_format(path, version)
+        return True
+    if application or objects:
+        raise StorageError(f"{path} is another program's database, so it was left as it is")
+    return False
+
+
+def prepare_to_write(db: sqlite3.Connection, settings: Settings) -> None:
+    """Apply the settings and create the tables. Any number of processes may do this at once."""
+    ready = has_tables(db, settings.path)
+    (mode,) = db.execute(f"PRAGMA journal_mode = {settings.journal_mode}").fetchone()
+    if mode != settings.journal_mode:
+        raise StorageError(f"{settings.path} cannot use journal_mode={settings.journal_mode!r} here")
+    # In WAL mode, NORMAL syncs only at checkpoints: a power cut may lose commits, but not the database.
+    db.execute(f"PRAGMA synchronous = {'EXTRA' if settings.fsync else 'NORMAL'}")
+    db.execute("PRAGMA fullfsync = ON")
+    db.execute("PRAGMA secure_delete = ON")
+    if not ready:
+        db.execute("BEGIN IMMEDIATE")
+        if not has_tables(db, settings.path):
+            for statement in _TABLES:
+                db.execute(statement)
+        db.execute("COMMIT")

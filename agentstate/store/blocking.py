@@ -1,0 +1,88 @@
+"""The five operations over a synchronous store, on worker threads."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from agentstate.backends.base import Listing
+from agentstate.backends.workers import Workers
+from agentstate.errors import AgentStateError, StorageError
+from agentstate.records.entries import SessionEntry
+from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta
+from agentstate.store import checks
+from agentstate.store.legacy import LegacyStore, checked_copies
+from agentstate.store.log import PagedLog
+
+T = TypeVar("T")
+
+
+class BlockingLog(PagedLog):
+    """Moves each call to a worker thread. `LegacyStore` makes up for what the wrapped store lacks."""
+
+    def __init__(
+        self,
+        store: object,
+        *,
+        thread_safe: bool | None = None,
+        exclusive: bool = False,
+        pass_options: bool | None = None,
+    ) -> None:
+        complete = getattr(store, "_keeps_every_promise", False) is True
+        thread_safe = complete if thread_safe is None else thread_safe
+        self._source = store
+        self._settings = {
+            "exclusive": exclusive,
+            "pass_options": complete if pass_options is None else pass_options,
+        }
+        self._workers = Workers(16) if thread_safe else Workers(1, keep_threads=True)
+        self._legacy: LegacyStore | None = None
+        self._opening = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._source!r})"
+
+    def _open(self) -> LegacyStore:
+        with self._opening:
+            if self._legacy is None:
+                store: Any = self._source
+                if inspect.isclass(store) or (callable(store) and not hasattr(store, "load")):
+                    try:
+                        store = store()
+                    except AgentStateError:
+                        raise
+                    except Exception as error:
+                        raise StorageError(f"the wrapped store could not be made: {error!r}") from error
+                self._legacy = LegacyStore(store, **self._settings)
+            return self._legacy
+
+    async def _run(self, call: Callable[[LegacyStore], T], lane: str | None = None) -> T:
+        return await self._workers.run(lambda: call(self._open()), lane)
+
+    async def save(self, id: str, meta: SessionMeta, entries: Iterable[SessionEntry]) -> SessionMeta:
+        meta, batch = checks.saved_meta(id, meta), [*checks.entry_batch(entries)]
+        return await self._run(lambda store: store.save(meta, checked_copies(batch)), id)
+
+    async def append(
+        self,
+        id: str,
+        entries: Iterable[SessionEntry],
+        expected_sequence: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> SessionMeta:
+        checks.append_arguments(id, expected_sequence, idempotency_key)
+        batch = [*checks.entry_batch(entries)]
+        return await self._run(
+            lambda store: store.append(id, checked_copies(batch), expected_sequence, idempotency_key), id
+        )
+
+    async def load(self, id: str, options: LoadOptions | None = None) -> LoadedSession:
+        checked = checks.load_arguments(id, options)
+        return await self._run(lambda store: store.load(id, checked), id)
+
+    async def _list(self, options: ListOptions) -> Listing:
+        return await self._run(lambda store: store.list(options))
+
+    async def delete(self, id: str) -> bool:
+        checks.session_id(id)
+        return await self._run(lambda store: store.delete(id), id)

@@ -1,0 +1,125 @@
+"""Checks on the arguments of store calls, made before any I/O."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from agentstate.errors import AgentStateError, InvalidValue
+from agentstate.records.base import brief
+from agentstate.records.codec import META
+from agentstate.records.entries import SessionEntry
+from agentstate.records.meta import MAX_ID_LENGTH, ListOptions, LoadOptions, SessionMeta
+
+logger = logging.getLogger("agentstate")
+
+_MAX_NUMBER = 2**62  # Leaves room to count on in a database's 64-bit column.
+
+
+def session_id(value: object, name: str = "a session id") -> None:
+    """Any string of 1 to 512 characters."""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_LENGTH:
+        size = f" ({len(value)} characters)" if isinstance(value, str) else ""
+        raise InvalidValue(f"{name} is a string of 1 to {MAX_ID_LENGTH} characters, not {brief(value)}{size}")
+
+
+def number(value: object, name: str, *, least: int = 0) -> None:
+    """None, or an integer that a database can hold."""
+    if value is not None and (type(value) is not int or not least <= value <= _MAX_NUMBER):
+        raise InvalidValue(f"{name} must be an integer from {least} to 2**62, not {brief(value)}")
+
+
+def moment(value: object, name: str) -> None:
+    """None, or a time with a time zone."""
+    if value is not None and (not isinstance(value, datetime) or value.utcoffset() is None):
+        raise InvalidValue(f"{name} must be a datetime with a time zone, not {brief(value)}")
+
+
+def of_type(value: object, kind: type, name: str) -> None:
+    """None, or an instance of `kind`."""
+    if value is not None and not isinstance(value, kind):
+        raise InvalidValue(f"{name} must be a {kind.__name__}, not {brief(value)}")
+
+
+def append_arguments(id: str, expected_sequence: int | None, idempotency_key: str | None) -> None:
+    """The arguments of `append`, apart from the entries."""
+    session_id(id)
+    number(expected_sequence, "expected_sequence")
+    of_type(idempotency_key, str, "idempotency_key")
+    if idempotency_key == "":
+        raise InvalidValue("idempotency_key is empty; pass None for a write without a key")
+
+
+def entry_batch(entries: Iterable[SessionEntry]) -> Iterable[SessionEntry]:
+    """Something to iterate over. The entries themselves are checked as they are encoded."""
+    if isinstance(entries, str | bytes | Mapping) or not isinstance(entries, Iterable):
+        raise InvalidValue(f"entries must be a list of session entries, not {brief(entries)}")
+    return entries
+
+
+def saved_meta(id: str, meta: SessionMeta) -> SessionMeta:
+    """A private, checked copy of the description given to `save`, under the id that it is saved as."""
+    session_id(id)
+    if not isinstance(meta, SessionMeta):
+        raise InvalidValue(f"meta must be a SessionMeta, not {brief(meta)}")
+    meta = META.decode(META.encode(msgspec.structs.replace(meta, id=id), "meta"))
+    number(meta.sequence, "meta.sequence")
+    number(meta.version, "meta.version")
+    for name in ("owner", "parent_id"):
+        if getattr(meta, name) is not None:
+            session_id(getattr(meta, name), f"meta.{name}")
+    return meta
+
+
+def meta_edit(
+    id: str, fields: dict[str, Any], metadata: dict[str, Any] | None, drop: Collection[str]
+) -> Callable[[SessionMeta], SessionMeta]:
+    """The change that `update` describes, as a function to apply under the store's lock."""
+    of_type(metadata, dict, "metadata")
+    given = {name: value for name, value in fields.items() if value is not msgspec.UNSET}
+    added = saved_meta(id, SessionMeta(id, metadata=metadata or {}, **given)).metadata
+    dropped = {drop} if isinstance(drop, str) else set(drop)
+
+    def edit(meta: SessionMeta) -> SessionMeta:
+        kept = {key: value for key, value in meta.metadata.items() if key not in dropped}
+        return msgspec.structs.replace(meta, metadata=kept | added, **given)
+
+    return edit
+
+
+def load_arguments(id: str, options: LoadOptions | None) -> LoadOptions:
+    """The arguments of `load`."""
+    session_id(id)
+    if options is None:
+        return LoadOptions()
+    of_type(options, LoadOptions, "options")
+    moment(options.after_timestamp, "after_timestamp")
+    number(options.after_position, "after_position", least=-1)
+    number(options.before_position, "before_position")
+    number(options.last_n_entries, "last_n_entries")
+    return options
+
+
+def list_arguments(**arguments: Any) -> ListOptions:
+    """The filters and paging of `list`."""
+    options = ListOptions(**arguments)
+    of_type(options.owner, str, "owner")
+    of_type(options.parent_id, str, "parent_id")
+    of_type(options.metadata, dict, "metadata")
+    of_type(options.after, SessionMeta, "after")
+    moment(options.updated_after, "updated_after")
+    moment(options.updated_before, "updated_before")
+    number(options.offset, "offset")
+    number(options.limit, "limit")
+    return options
+
+
+def report(errors: Iterable[AgentStateError], on_error: Callable[[AgentStateError], object] | None) -> None:
+    """Tell the caller, or else the log, of the sessions that had to be left out."""
+    for error in errors:
+        if on_error is None:
+            logger.warning("A session was left out: %s", error)
+        else:
+            on_error(error)

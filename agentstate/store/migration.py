@@ -1,0 +1,54 @@
+"""Upgrades of a session's content from one version to the next."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+import msgspec
+
+from agentstate.errors import InvalidValue, VersionError
+from agentstate.records.codec import decode_entries, encode_entry
+from agentstate.records.entries import SessionEntry
+from agentstate.records.meta import LoadedSession, SessionMeta
+
+Step: TypeAlias = Callable[[SessionMeta, list[SessionEntry]], Iterable[SessionEntry]]
+
+
+class SessionMigrator:
+    """A chain of steps that brings old sessions to `version`, the one that the program works with.
+
+    `steps[n]` takes the description and entries of a session at version `n`, and returns its entries at
+    version `n + 1`. It may also change the title, owner or metadata of the description that it is given.
+    """
+
+    def __init__(self, version: int = 1, steps: Mapping[int, Step] | None = None) -> None:
+        if type(version) is not int or version < 1:
+            raise InvalidValue(f"a migrator's version is an integer from 1, not {version!r}")
+        self.version = version
+        self._steps = dict(steps or {})
+
+    def migrate(self, meta: SessionMeta, entries: list[SessionEntry]) -> LoadedSession:
+        """Run the steps that a session needs, in memory. Raises `VersionError` if that cannot be done."""
+        self._check(meta)
+        for version in range(meta.version, self.version):
+            try:
+                changed = self._steps[version](meta, entries)
+                payloads = [encode_entry(entry, f"entries[{index}]") for index, entry in enumerate(changed)]
+            except Exception as error:
+                problem = f"the migration step from version {version} failed on session {meta.id!r}: {error}"
+                raise VersionError(problem) from error
+            entries = decode_entries(range(len(payloads)), payloads)
+            meta = msgspec.structs.replace(meta, version=version + 1, entry_count=len(entries))
+        return LoadedSession(meta, entries)
+
+    def _check(self, meta: SessionMeta) -> None:
+        if meta.version > self.version:
+            raise VersionError(
+                f"session {meta.id!r} has version {meta.version}, newer than this store's {self.version}: "
+                f"upgrade the program, or open the store with a SessionMigrator for version {meta.version}"
+            )
+        for version in range(meta.version, self.version):
+            if version not in self._steps:
+                raise VersionError(
+                    f"session {meta.id!r} has version {meta.version}, and the store's SessionMigrator has "
+                    f"no step from version {version} to {version + 1}"
+                )

@@ -1,0 +1,130 @@
+"""The five operations over any of agentstate's own backends."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import anyio.lowlevel
+import anyio.to_thread
+import msgspec
+
+from agentstate.backends.base import Append, Backend, Listing, Outdated, Replace, Row, Selection, key_digest
+from agentstate.backends.workers import require_asyncio
+from agentstate.errors import SequenceConflict, VersionError
+from agentstate.records.codec import decode_entries, encode_entry
+from agentstate.records.entries import SessionEntry
+from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta, keep_last
+from agentstate.records.tracks import track_of, wanted_tracks
+from agentstate.store import checks
+from agentstate.store.log import MetaEdit, PagedLog
+from agentstate.store.migration import SessionMigrator
+
+_ENCODED_BETWEEN_YIELDS = 250
+
+
+class NativeLog(PagedLog):
+    """Checks, encodes and migrates. The backend sees only bytes."""
+
+    def __init__(self, backend: Backend, migrator: SessionMigrator | None) -> None:
+        checks.of_type(migrator, SessionMigrator, "migrator")
+        self._backend = backend
+        self._migrator = migrator or SessionMigrator()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._backend.location!r})"
+
+    async def save(self, id: str, meta: SessionMeta, entries: Iterable[SessionEntry]) -> SessionMeta:
+        require_asyncio()
+        meta = checks.saved_meta(id, meta)
+        return await self._backend.replace(Replace(meta, await _encode(entries)))
+
+    async def append(
+        self,
+        id: str,
+        entries: Iterable[SessionEntry],
+        expected_sequence: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> SessionMeta:
+        checks.append_arguments(id, expected_sequence, idempotency_key)
+        key = None if idempotency_key is None else key_digest(idempotency_key)
+        rows = await _encode(entries)
+        return await self._append(Append(id, rows, self._migrator.version, expected_sequence, key))
+
+    async def _edit_meta(self, id: str, edit: MetaEdit) -> SessionMeta:
+        return await self._append(Append(id, [], self._migrator.version, edit=edit))
+
+    async def _append(self, write: Append) -> SessionMeta:
+        require_asyncio()
+        while True:
+            try:
+                return await self._backend.append(write)
+            except Outdated as outdated:
+                stored = outdated.meta
+            # New entries must not be mixed with old ones that the steps have yet to run on.
+            upgraded = await self.migrate(write.id)
+            if write.expected_sequence is not None and upgraded.sequence == stored.sequence + 1:
+                write = msgspec.structs.replace(write, expected_sequence=upgraded.sequence)
+
+    async def load(self, id: str, options: LoadOptions | None = None) -> LoadedSession:
+        options = checks.load_arguments(id, options)
+        since = options.after_timestamp
+        selection = Selection(
+            tracks=wanted_tracks(options.entry_types),
+            start=0 if options.after_position is None else options.after_position + 1,
+            stop=options.before_position,
+            last=options.last_n_entries if since is None else None,
+        )
+        meta, entries = await self._read(id, selection, since)
+        if meta.version != self._migrator.version:
+            meta, entries = await self._migrated(await self._read(id, Selection()))
+            return LoadedSession(meta, options.apply(entries))
+        return LoadedSession(meta, entries if since is None else keep_last(entries, options.last_n_entries))
+
+    async def _read(self, id: str, selection: Selection, since: datetime | None = None) -> LoadedSession:
+        require_asyncio()
+        entries: list[SessionEntry] = []
+
+        def collect(positions: Sequence[int], payloads: Sequence[bytes]) -> None:
+            decoded = decode_entries(positions, payloads)
+            entries.extend(decoded if since is None else (each for each in decoded if each.timestamp > since))
+
+        return LoadedSession(await self._backend.read(id, selection, collect), entries)
+
+    async def _migrated(self, stored: LoadedSession) -> LoadedSession:
+        return await anyio.to_thread.run_sync(self._migrator.migrate, *stored)
+
+    async def migrate(self, id: str) -> SessionMeta:
+        checks.session_id(id)
+        while True:
+            stored = await self._read(id, Selection())
+            if stored.meta.version == self._migrator.version:
+                return stored.meta
+            sequence = stored.meta.sequence
+            meta, entries = await self._migrated(stored)
+            if meta.sequence != sequence:
+                raise VersionError(f"a migration step changed the sequence of session {id!r}")
+            try:
+                return await self.save(id, meta, entries)
+            except SequenceConflict:
+                continue
+
+    async def _list(self, options: ListOptions) -> Listing:
+        require_asyncio()
+        return await self._backend.list(options)
+
+    async def delete(self, id: str) -> bool:
+        require_asyncio()
+        checks.session_id(id)
+        return await self._backend.delete(id)
+
+    async def close(self) -> None:
+        await self._backend.close()
+
+
+async def _encode(entries: Iterable[SessionEntry]) -> list[Row]:
+    rows = []
+    for index, entry in enumerate(checks.entry_batch(entries)):
+        if index and not index % _ENCODED_BETWEEN_YIELDS:
+            await anyio.lowlevel.checkpoint()
+        data = encode_entry(entry, f"entries[{index}]")
+        rows.append(Row(track_of(entry), data))
+    return rows

@@ -1,0 +1,129 @@
+"""Reading a log as it stands after its rewinds, through `load` alone.
+
+The live branch is what a session goes on from: a `Rewind` entry cuts the branch back to what it was when
+the log had `to` entries. Views read backwards from the end, so they cost what they return.
+"""
+
+from collections.abc import AsyncIterator, Collection
+from typing import TypeVar, cast
+
+import anyio
+
+from agentstate.errors import SequenceConflict, SessionNotFound, VersionError
+from agentstate.records.entries import Rewind, SessionEntry, UnknownEntry
+from agentstate.records.meta import LoadedSession, LoadOptions, SessionMeta
+from agentstate.store.log import SessionLog
+
+T = TypeVar("T")
+EntryTypes = Collection[str | type[SessionEntry]]
+
+
+def position_of(entry: SessionEntry) -> int:
+    """The position of an entry that came from a store."""
+    assert entry.position is not None, "a store must set the position of each entry that it loads"
+    return entry.position
+
+
+def readable(loaded: LoadedSession, kind: type[T]) -> list[T]:
+    """Loaded entries of one type. One that this release cannot read is an error, not a shorter history."""
+    if UnknownEntry in set(map(type, loaded.entries)):
+        entry = next(entry for entry in loaded.entries if isinstance(entry, UnknownEntry))
+        raise VersionError(
+            f"the {entry.entry_type} at position {entry.position} of session {loaded.meta.id!r} has a shape "
+            "that this release does not know: upgrade agentstate, or add a migration step"
+        )
+    return cast(list[T], loaded.entries)
+
+
+async def load_or_empty(log: SessionLog, id: str, options: LoadOptions | None = None) -> LoadedSession:
+    """`load`, where a session that nobody has written to yet is empty, at sequence 0."""
+    try:
+        return await log.load(id, options)
+    except SessionNotFound:
+        return LoadedSession(SessionMeta(id), [])
+
+
+async def load_meta(log: SessionLog, id: str) -> SessionMeta:
+    """A session's description, at sequence 0 if it does not exist."""
+    return (await load_or_empty(log, id, LoadOptions(last_n_entries=0))).meta
+
+
+def check_same_log(before: SessionMeta, now: SessionMeta) -> None:
+    """Raise `SequenceConflict` if positions read earlier no longer mean the same entries."""
+    replaced = (now.generation, now.created_at) != (before.generation, before.created_at)
+    if before.sequence and (replaced or now.entry_count < before.entry_count):
+        raise SequenceConflict(before.id, before.sequence, now.sequence)
+
+
+async def load_live(
+    log: SessionLog,
+    id: str,
+    entry_types: EntryTypes,
+    *,
+    last: int | None = None,
+    start: int = 0,
+    stop: int | None = None,
+) -> LoadedSession:
+    """The live entries of some types from position `start`, as the branch was when the log ended at `stop`."""
+    while True:
+        try:
+            return await _walk_back(log, id, [*entry_types, Rewind], last, start, stop)
+        except SequenceConflict:
+            continue  # The log was replaced between two reads.
+
+
+async def _walk_back(
+    log: SessionLog, id: str, types: EntryTypes, last: int | None, start: int, stop: int | None
+) -> LoadedSession:
+    first: SessionMeta | None = None
+    found: list[SessionEntry] = []
+    while True:
+        needed = None if last is None else last - len(found)
+        options = LoadOptions(
+            entry_types=types, after_position=start - 1, before_position=stop, last_n_entries=needed
+        )
+        meta, entries = await load_or_empty(log, id, options)
+        first = first or meta
+        check_same_log(first, meta)
+        live, stop = live_branch(entries)
+        found = live + found
+        if stop is None or needed is None or len(entries) < needed or stop <= start:
+            return LoadedSession(first, found)
+
+
+def live_branch(entries: list[SessionEntry]) -> tuple[list[SessionEntry], int | None]:
+    """The live ones among loaded entries, and the position before which the branch continues.
+
+    That position is None if no rewind is among the entries.
+    """
+    if Rewind not in set(map(type, entries)):
+        return entries, None
+    live: list[SessionEntry] = []
+    stop = position_of(entries[-1]) + 1
+    for entry in reversed(entries):
+        position = position_of(entry)
+        if position >= stop:
+            continue
+        if isinstance(entry, Rewind):
+            stop = max(min(entry.to, position), 0)
+        else:
+            live.append(entry)
+            stop = position
+    return live[::-1], stop
+
+
+async def follow(
+    log: SessionLog, id: str, after_position: int | None, poll_interval: float
+) -> AsyncIterator[SessionEntry]:
+    """Entries as they are appended, by any process."""
+    seen = await load_meta(log, id)
+    position = seen.entry_count - 1 if after_position is None else after_position
+    while True:
+        meta, entries = await load_or_empty(log, id, LoadOptions(after_position=position))
+        check_same_log(seen, meta)
+        seen = meta
+        for entry in entries:
+            position = position_of(entry)
+            yield entry
+        if not entries:
+            await anyio.sleep(poll_interval)

@@ -1,0 +1,125 @@
+"""The stores that users open: the five operations joined with the features built on them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from agentstate.backends.jsonl.backend import JsonlBackend
+from agentstate.backends.memory import MemoryBackend
+from agentstate.backends.sqlite.backend import SqliteBackend
+from agentstate.errors import InvalidValue
+from agentstate.records.base import brief
+from agentstate.session import Session
+from agentstate.store.blocking import BlockingLog
+from agentstate.store.log import SessionLog
+from agentstate.store.migration import SessionMigrator
+from agentstate.store.native import NativeLog
+
+_SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+
+
+class SessionStore(SessionLog):
+    """Keeps sessions. A subclass supplies `save`, `append`, `load`, `list` and `delete`, and gets the rest."""
+
+    def session(self, id: str) -> Session:
+        """A handle on a session. This does no I/O; the first write creates the session."""
+        return Session(self, id)
+
+
+class MemorySessionStore(NativeLog, SessionStore):
+    """Sessions in this process's memory, with the same checks and behaviour as on disk. For tests."""
+
+    def __init__(self, *, migrator: SessionMigrator | None = None) -> None:
+        super().__init__(MemoryBackend(), migrator)
+
+
+class JsonlSessionStore(NativeLog, SessionStore):
+    """A folder with one JSON Lines file for each session.
+
+    With `fsync=False` a write survives the death of the process, but not that of the machine. `timeout` is
+    how many seconds a call waits for another writer before it raises `StoreBusy`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        fsync: bool = True,
+        timeout: float = 30.0,
+        migrator: SessionMigrator | None = None,
+    ) -> None:
+        self.path = self.default_dir() if path is None else _absolute(path)
+        super().__init__(JsonlBackend(self.path, fsync=fsync, timeout=timeout), migrator)
+
+    @staticmethod
+    def default_dir() -> Path:
+        """`agentstate/sessions` in the platform's folder for user data."""
+        import platformdirs
+
+        return platformdirs.user_data_path("agentstate", appauthor=False) / "sessions"
+
+
+class SqliteSessionStore(NativeLog, SessionStore):
+    """One SQLite file for all sessions. Concurrent appends share a commit.
+
+    With `fsync=False` a write survives the death of the process, but not that of the machine. `timeout` is
+    how many seconds a call waits for another writer before it raises `StoreBusy`. `journal_mode="delete"`
+    is for file systems without the shared memory that WAL needs.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        fsync: bool = True,
+        timeout: float = 30.0,
+        journal_mode: Literal["wal", "delete"] = "wal",
+        migrator: SessionMigrator | None = None,
+    ) -> None:
+        if journal_mode not in ("wal", "delete"):
+            raise InvalidValue(f"journal_mode is 'wal' or 'delete', not {brief(journal_mode)}")
+        self.path = _absolute(path)
+        backend = SqliteBackend(self.path, fsync=fsync, timeout=timeout, journal_mode=journal_mode)
+        super().__init__(backend, migrator)
+
+
+class BlockingSessionStore(BlockingLog, SessionStore):
+    """Makes a synchronous store async, by running each call on a worker thread.
+
+    `store` is the store, or a function that makes it; pass a function if it is tied to the thread that made
+    it, as a `sqlite3` connection is. Calls run one at a time on one thread, unless `thread_safe`.
+
+    The store needs `save`, `load`, `list` and `delete`. If it has no `append` that takes `expected_sequence`
+    or `idempotency_key`, using them raises `Unsupported`; `exclusive=True` declares that nothing else writes
+    to the store, which lets the adapter check sequences itself. Sessions are loaded whole and filtered
+    here, unless `pass_options` declares that `load` and `list` honour all their options.
+    """
+
+
+def connect(location: str | os.PathLike[str] | None = None, **options: Any) -> SessionStore:
+    """The store at a location, without any I/O. `options` go to the store's class.
+
+    A location is a folder (JSONL), a `.db`, `.sqlite` or `.sqlite3` file, or `memory://`. With none, it is
+    `JsonlSessionStore.default_dir()`.
+    """
+    if location is None:
+        return JsonlSessionStore(**options)
+    if location == "memory://":
+        return MemorySessionStore(**options)
+    if _absolute(location).suffix.lower() in _SQLITE_SUFFIXES:
+        return SqliteSessionStore(location, **options)
+    return JsonlSessionStore(location, **options)
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    """The path, fixed now so that a later change of directory does not move the store."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidValue(f"a store's location is a path or a URL, not {brief(path)}")
+    if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://|:memory:$", text):
+        # The rest of a URL may hold a password, so the error leaves it out.
+        raise InvalidValue(
+            f"there is no store for {url[0]!r} locations; use a folder, a .db file or 'memory://'"
+        )
+    return Path(os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,79 @@
+"""Work, counted in bytes read and database steps, must not grow with the length of a session."""
+
+import sqlite3
+
+import pytest
+
+from agentstate import JsonlSessionStore, LoadOptions, Message, State, connect
+from agentstate.backends import disk
+
+pytestmark = pytest.mark.anyio
+
+CALLS = {
+    "append": lambda store, id: store.append(id, [Message.user("more")]),
+    "last entries": lambda store, id: store.load(id, LoadOptions(last_n_entries=50)),
+    "last messages": lambda store, id: store.session(id).messages(50),
+    "old state": lambda store, id: store.session(id).load_state(),
+    "no state": lambda store, id: store.session(id).load_state(key="absent"),
+    "first messages": lambda store, id: store.load(id, LoadOptions(before_position=3)),
+}
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """A list that grows by an item for each kilobyte read from a log, or ten steps of SQLite."""
+    done = []
+    read_at, open_database = disk.read_at, sqlite3.connect
+
+    def counted_read(fd, size, offset):
+        data = read_at(fd, size, offset)
+        done.extend([0] * (1 + len(data) // 1024))
+        return data
+
+    def counted_database(*args, **kwargs):
+        db = open_database(*args, **kwargs)
+        db.set_progress_handler(lambda: done.append(0), 10)
+        return db
+
+    monkeypatch.setattr(disk, "read_at", counted_read)
+    monkeypatch.setattr(sqlite3, "connect", counted_database)
+    return done
+
+
+async def test_the_common_calls_do_the_same_work_on_a_long_session(location, work):
+    async with connect(location, fsync=False) as store:
+        for id, batches in (("short", 24), ("long", 480)):
+            await store.append(id, [State("early")])
+            for _ in range(batches):
+                await store.append(id, [Message.user("x" * 200)] * 40 + [State(1, "often")])
+    for name, call in CALLS.items():
+        cost = {}
+        for id in ("short", "long"):
+            work.clear()
+            async with connect(location, fsync=False) as store:
+                await call(store, id)
+            cost[id] = len(work)
+        assert 0 < cost["long"] <= 1.5 * cost["short"], name
+
+
+async def test_listing_reads_no_message_bodies(location, work):
+    async with connect(location, fsync=False) as store:
+        await store.append("big", [Message.user("x" * 3_000_000)] + [Message.user("y")] * 3000)
+        await store.append("big", [Message.user("x" * 3_000_000)])
+        work.clear()
+        assert [meta.entry_count for meta in await store.list()] == [3002]
+    assert len(work) < 20
+
+
+async def test_old_idempotency_keys_are_found_without_a_scan(tmp_path, work):
+    store = JsonlSessionStore(tmp_path, fsync=False)
+    for n in range(1000):
+        await store.append("s", [Message.user("x" * 1000)], idempotency_key=str(n))
+    work.clear()
+    assert (await JsonlSessionStore(tmp_path).append("s", [], idempotency_key="3")).sequence == 1000
+    assert len(work) < 250
+    (index,) = (tmp_path / ".agentstate" / "keys").iterdir()
+    for damaged in (index.read_bytes()[:-5], b""):
+        index.write_bytes(damaged)
+        for key in ("0", "500", "999"):
+            assert (await store.append("s", [], idempotency_key=key)).sequence == 1000
