@@ -1,0 +1,54 @@
+"""A file's text, however an editor or a shell saved it."""
+
+import codecs
+import json
+from pathlib import Path
+
+from agentstate.errors import FormatError, InvalidValue
+
+MAX_FILE_BYTES = 1 << 30
+_NOT_TEXT = {
+    b"SQLite format 3\0": "an SQLite database",
+    b"\x1f\x8b": "a gzip archive",
+    b"PK\x03\x04": "a zip archive",
+}
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with no byte order mark and with LF line ends."""
+    data = _read_bytes(path)
+    for signature, kind in _NOT_TEXT.items():
+        if data.startswith(signature):
+            raise FormatError(f"it is {kind}, not JSON or JSON Lines")
+    encoding = json.detect_encoding(data)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    try:
+        text = decoder.decode(data)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise FormatError(f"line {line}: the text is not valid {name}; save the file as UTF-8") from error
+    if decoder.getstate()[0]:
+        text += "\ufffd"  # The file ends inside a character, so its last line must not pass for whole.
+    # JSON has no raw line end inside a string, so this changes no value.
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise InvalidValue("it is a folder; name the files in it")
+        _check_size(path.stat().st_size)
+        data = bytearray()
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                data += chunk
+                _check_size(len(data))  # A pipe reports no size beforehand.
+    except OSError as error:
+        raise InvalidValue(f"it cannot be read: {error.strerror or error}") from error
+    return bytes(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InvalidValue(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GiB; split it")

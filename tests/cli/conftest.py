@@ -1,0 +1,26 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the real command in `tmp_path`, where its default store is too."""
+
+    def run(*arguments, env=None, stdout=subprocess.PIPE):
+        outer = {
+            key: value for key, value in os.environ.items() if key not in ("AGENTSTATE_STORE", "NO_COLOR")
+        }
+        own = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path), "PYTHONIOENCODING": "utf-8"}
+        return subprocess.run(
+            [sys.executable, "-m", "agentstate.cli", *arguments],
+            cwd=tmp_path,
+            env=outer | own | (env or {}),
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+        )
+
+    return run
