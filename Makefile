@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv, at the versions in constraints.txt.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CODE := agentstate benchmarks examples tests
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.core
+	@$(BIN)/python examples/two_processes.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks store $(ARGS)
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "agentstate needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.core: EXTRAS :=
+$(VENV)/.bench: EXTRAS := [bench]
+$(VENV)/.dev: EXTRAS := [dev,bench]
+$(VENV)/.core $(VENV)/.bench $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing agentstate$(EXTRAS) in $(VENV)"
+	@$(INSTALL) --editable ".$(EXTRAS)"
+	@touch $@
