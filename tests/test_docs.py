@@ -1,0 +1,90 @@
+"""The manual's examples run, and it names every command and option."""
+
+import ast
+import asyncio
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+
+from agentstate.cli.app import COMMANDS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(
+    r"^(?P<skip> *<!-- not run: [^\n]+-->\s*\n)?(?P<indent> *)```python *\n(?P<code>.*?)^(?P=indent)```",
+    re.MULTILINE | re.DOTALL,
+)
+AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+
+
+def run_page(page):
+    """Run a page's blocks in one namespace and on one event loop."""
+    text = page.read_text(encoding="utf-8")
+    module = sys.modules["example"] = types.ModuleType("example")
+    with asyncio.Runner() as runner:
+        for block in BLOCK.finditer(text):
+            padding = "\n" * text.count("\n", 0, block.start("code"))  # Tracebacks give the page's lines.
+            code = compile(padding + textwrap.dedent(block["code"]), str(page), "exec", AWAIT)
+            if not block["skip"] and (pending := eval(code, vars(module))):
+                runner.run(pending)
+
+
+def try_page(page, folder):
+    """`run_page` in a new process, whose working folder and default store are both in `folder`."""
+    places = dict.fromkeys(["HOME", "XDG_DATA_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"], str(folder))
+    command = [sys.executable, __file__, str(page)]
+    return subprocess.run(command, cwd=folder, env=os.environ | places, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")],
+    ids=lambda page: page.name,
+)
+def test_the_examples_of_a_page_run(page, tmp_path):
+    text = page.read_text(encoding="utf-8")
+    assert len(BLOCK.findall(text)) == text.count("```python")
+    result = try_page(page, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("comment", "code", "error"),
+    [
+        ("", "await asyncio.sleep(0); assert shared == 2", "AssertionError"),
+        ("<!-- not run: needs a key -->\n", "1 / 0", None),
+        ("<!-- not run: needs a key -->\n", "def (", "SyntaxError"),
+    ],
+)
+def test_a_wrong_example_is_noticed(tmp_path, comment, code, error):
+    page = tmp_path / "page.md"
+    page.write_text(f"```python\nimport asyncio\nshared = 1\n```\n\n{comment}```python\n{code}\n```\n")
+    result = try_page(page, tmp_path)
+    assert result.returncode == (1 if error else 0)
+    assert error is None or error in result.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_and_option_is_documented(name):
+    manual = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    assert f"## `agentstate {name}`" in manual
+    usage = subprocess.check_output([sys.executable, "-m", "agentstate.cli", name, "--help"], text=True)
+    options = set(re.findall(r"--[a-z-]+", usage)) - {"--help"}
+    assert "--store" in options
+    assert {option for option in options if f"`{option}" not in manual} == set()
+
+
+def test_the_demo_runs():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "two_processes.py"], text=True)
+    assert printed.count("equal to the original") == 2
+    assert len(set(re.findall(r"Process (\d+)", printed))) == 2
+
+
+if __name__ == "__main__":
+    run_page(Path(sys.argv[1]))
