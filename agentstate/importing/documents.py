@@ -67,6 +67,18 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
     place = f"line {error.lineno}, column {error.colno}"
     if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
         return f"{place}: the file is cut short in the middle of its JSON"
+    return f"{place}: not valid JSON: {_cause(error)}"
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """The slips of hand-edited and pasted JSON by name, and the parser's words for the rest."""
     found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
-    cause = f"{error.msg.removesuffix(' at')}, found {found!r}" if found else "the line is cut short"
-    return f"{place}: not valid JSON: {cause}"
+    if not found:
+        return "the line is cut short"
+    if found.startswith("```"):
+        return "a Markdown code fence; remove it"
+    if found.startswith(("//", "/*", "#")):
+        return "a comment; remove it"
+    if found[0] in "]}" and error.doc[: error.pos].rstrip().endswith(","):
+        return f"a trailing comma before {found[0]!r}; remove it"
+    return f"{error.msg.removesuffix(' at')}, found {found!r}"
