@@ -56,6 +56,7 @@ class Session:
         It starts past `after_position` (-1 for the whole log), or else at the end of the log as it is when
         iteration begins. If the session is replaced or deleted meanwhile, it raises `SequenceConflict`.
         """
+        checks.seconds(poll_interval, "poll_interval")
         return views.follow(self._log, self.id, after_position, poll_interval)
 
     async def meta(self) -> SessionMeta:

@@ -11,6 +11,7 @@ from agentstate.backends.sqlite.backend import SqliteBackend
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
 from agentstate.session import Session
+from agentstate.store import checks
 from agentstate.store.blocking import BlockingLog
 from agentstate.store.log import SessionLog
 from agentstate.store.migration import SessionMigrator
@@ -49,6 +50,7 @@ class JsonlSessionStore(NativeLog, SessionStore):
         timeout: float = 30.0,
         migrator: SessionMigrator | None = None,
     ) -> None:
+        checks.seconds(timeout, "timeout")
         self.path = self.default_dir() if path is None else _absolute(path)
         super().__init__(JsonlBackend(self.path, fsync=fsync, timeout=timeout), migrator)
 
@@ -79,6 +81,7 @@ class SqliteSessionStore(NativeLog, SessionStore):
     ) -> None:
         if journal_mode not in ("wal", "delete"):
             raise InvalidValue(f"journal_mode is 'wal' or 'delete', not {brief(journal_mode)}")
+        checks.seconds(timeout, "timeout")
         self.path = _absolute(path)
         backend = SqliteBackend(self.path, fsync=fsync, timeout=timeout, journal_mode=journal_mode)
         super().__init__(backend, migrator)
@@ -106,7 +109,8 @@ def connect(location: str | os.PathLike[str] | None = None, **options: Any) -> S
     if location is None:
         return JsonlSessionStore(**options)
     if location == "memory://":
-        return MemorySessionStore(**options)
+        # Options about disks mean nothing here, and a test should be able to change the location alone.
+        return MemorySessionStore(**{name: options[name] for name in options.keys() - {"fsync", "timeout"}})
     if _absolute(location).suffix.lower() in _SQLITE_SUFFIXES:
         return SqliteSessionStore(location, **options)
     return JsonlSessionStore(location, **options)

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from agentstate.errors import InvalidValue
 from agentstate.records.entries import SessionEntry
 from agentstate.session import Session
-from agentstate.store import checks, portal
+from agentstate.store import portal
 from agentstate.stores import SessionStore
 
 A = TypeVar("A")
@@ -81,7 +82,8 @@ class SyncSessionStore(_Front[SessionStore]):
     _keeps_every_promise = True  # Tells BlockingSessionStore that it has nothing to make up for.
 
     def __init__(self, store: SessionStore) -> None:
-        checks.of_type(store, SessionStore, "store")
+        if not isinstance(store, SessionStore):
+            raise InvalidValue(f"SyncSessionStore wraps a SessionStore, such as connect(...), not {store!r}")
         super().__init__(store)
 
     save = _plain(SessionStore.save)

@@ -4,7 +4,7 @@ import os
 import sys
 
 from agentstate.backends import disk, forking
-from agentstate.backends.workers import attempts
+from agentstate.backends.workers import attempts, still_locked
 
 if sys.platform == "win32":
     from filelock import lock_descriptor, unlock_descriptor
@@ -48,10 +48,8 @@ class FileLock:
 
     def acquire(self, timeout: float, what: str) -> None:
         """Take the lock, or raise `StoreBusy`."""
-        if not self.try_acquire():
-            for _ in attempts(timeout, what):
-                if self.try_acquire():
-                    return
+        if not self.try_acquire() and not any(self.try_acquire() for _ in attempts(timeout)):
+            raise still_locked(what, timeout)
 
     def close(self) -> None:
         """Free the lock and the descriptor."""

@@ -51,7 +51,7 @@ async def outlast(future: asyncio.Future[Any]) -> None:
         future.exception()  # Nobody is left to tell, so keep asyncio from logging it as forgotten.
 
 
-def attempts(timeout: float, what: str, abandoned: Callable[[], bool] | None = None) -> Iterator[None]:
+def attempts(timeout: float, abandoned: Callable[[], bool] | None = None) -> Iterator[None]:
     """Yield once for each try at a lock, pausing in between, until time is up or the caller has left."""
     yield
     deadline, pause = time.monotonic() + timeout, 0.0002
@@ -60,7 +60,11 @@ def attempts(timeout: float, what: str, abandoned: Callable[[], bool] | None = N
         time.sleep(pause * _jitter.uniform(0.5, 1.5))
         pause = min(pause * 2, 0.004)
         yield
-    raise StoreBusy(f"{what} stayed locked by another writer for {timeout:g} seconds")
+
+
+def still_locked(what: str, timeout: float) -> StoreBusy:
+    """The error for when `attempts` has run out."""
+    return StoreBusy(f"{what} stayed locked by another writer for {timeout:g} seconds")
 
 
 class _Job(Executor):

@@ -1,9 +1,9 @@
 """The entries of a session's log."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from agentstate.records.parts import Part, Text, ToolCall, ToolResult, as_parts,
 from agentstate.records.values import from_json_value, to_json_value
 
 T = TypeVar("T")
+Position: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 
@@ -33,6 +34,10 @@ class SessionEntry(Record, kw_only=True, tag_field="type"):
     def _subtype(self) -> str | None:
         """A name within the entry type, by which entries can be loaded without reading the others."""
         return None
+
+    def _moved(self, new_position: Callable[[int], int]) -> Self:
+        """This entry, with the positions that it names translated for a log whose entries have shifted."""
+        return self
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SessionEntry):
@@ -189,12 +194,20 @@ class Compaction(SessionEntry, tag="compaction"):
     tokens_before: int = 0
     tokens_after: int = 0
 
+    def _moved(self, new_position: Callable[[int], int]) -> Self:
+        return msgspec.structs.replace(self, start=new_position(self.start), end=new_position(self.end))
+
 
 class Label(SessionEntry, tag="label"):
     """A bookmark on the entry at the position `target`, or on this point of the log if there is none."""
 
     text: str
-    target: int | None = None
+    target: Position | None = None
+
+    def _moved(self, new_position: Callable[[int], int]) -> Self:
+        return (
+            self if self.target is None else msgspec.structs.replace(self, target=new_position(self.target))
+        )
 
 
 class State(SessionEntry, tag="state"):
@@ -238,7 +251,10 @@ class Custom(SessionEntry, tag="custom"):
 class Rewind(SessionEntry, tag="rewind"):
     """The session goes on as it was when it had `to` entries. The later ones stay in the log."""
 
-    to: int
+    to: Position
+
+    def _moved(self, new_position: Callable[[int], int]) -> Self:
+        return msgspec.structs.replace(self, to=new_position(self.to))
 
 
 class UnknownEntry(SessionEntry, tag="unknown"):

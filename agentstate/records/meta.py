@@ -119,7 +119,12 @@ def _age(meta: SessionMeta) -> tuple[datetime, str]:
 
 
 def _holds(metadata: dict[str, Any], key: str, value: object) -> bool:
-    if key not in metadata:
-        return False
-    stored = metadata[key]
-    return bool(stored == value) and isinstance(stored, bool) == isinstance(value, bool)
+    return key in metadata and _same_json(metadata[key], value)
+
+
+def _same_json(stored: object, given: object) -> bool:
+    if isinstance(stored, list) and isinstance(given, list | tuple):
+        return len(stored) == len(given) and all(map(_same_json, stored, given))
+    if isinstance(stored, dict) and isinstance(given, dict):
+        return len(stored) == len(given) and all(_holds(stored, *item) for item in given.items())
+    return stored == given and isinstance(stored, bool) == isinstance(given, bool)

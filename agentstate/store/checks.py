@@ -20,8 +20,8 @@ _MAX_NUMBER = 2**62  # Leaves room to count on in a database's 64-bit column.
 
 def session_id(value: object, name: str = "a session id") -> None:
     """Any string of 1 to 512 characters."""
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_LENGTH:
-        size = f" ({len(value)} characters)" if isinstance(value, str) else ""
+    if type(value) is not str or not 0 < len(value) <= MAX_ID_LENGTH:
+        size = f" ({len(value)} characters)" if type(value) is str else f" (a {type(value).__name__})"
         raise InvalidValue(f"{name} is a string of 1 to {MAX_ID_LENGTH} characters, not {brief(value)}{size}")
 
 
@@ -29,6 +29,12 @@ def number(value: object, name: str, *, least: int = 0) -> None:
     """None, or an integer that a database can hold."""
     if value is not None and (type(value) is not int or not least <= value <= _MAX_NUMBER):
         raise InvalidValue(f"{name} must be an integer from {least} to 2**62, not {brief(value)}")
+
+
+def seconds(value: object, name: str) -> None:
+    """A duration."""
+    if not isinstance(value, int | float) or not value >= 0:
+        raise InvalidValue(f"{name} must be a number of seconds, not {brief(value)}")
 
 
 def moment(value: object, name: str) -> None:
@@ -80,7 +86,7 @@ def meta_edit(
     of_type(metadata, dict, "metadata")
     given = {name: value for name, value in fields.items() if value is not msgspec.UNSET}
     added = saved_meta(id, SessionMeta(id, metadata=metadata or {}, **given)).metadata
-    dropped = {drop} if isinstance(drop, str) else set(drop)
+    dropped = {drop} if isinstance(drop, str) else set(drop or ())
 
     def edit(meta: SessionMeta) -> SessionMeta:
         kept = {key: value for key, value in meta.metadata.items() if key not in dropped}

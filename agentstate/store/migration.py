@@ -1,5 +1,6 @@
 """Upgrades of a session's content from one version to the next."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -18,6 +19,9 @@ class SessionMigrator:
 
     `steps[n]` takes the description and entries of a session at version `n`, and returns its entries at
     version `n + 1`. It may also change the title, owner or metadata of the description that it is given.
+
+    If a step adds or removes entries, those that name positions (rewinds, labels, compactions) are moved to
+    match. That goes by each entry's `position`, so change an entry with `msgspec.structs.replace`.
     """
 
     def __init__(self, version: int = 1, steps: Mapping[int, Step] | None = None) -> None:
@@ -31,7 +35,8 @@ class SessionMigrator:
         self._check(meta)
         for version in range(meta.version, self.version):
             try:
-                changed = self._steps[version](meta, entries)
+                count = len(entries)
+                changed = _realigned([*self._steps[version](meta, entries)], count)
                 payloads = [encode_entry(entry, f"entries[{index}]") for index, entry in enumerate(changed)]
             except Exception as error:
                 problem = f"the migration step from version {version} failed on session {meta.id!r}: {error}"
@@ -52,3 +57,26 @@ class SessionMigrator:
                     f"session {meta.id!r} has version {meta.version}, and the store's SessionMigrator has "
                     f"no step from version {version} to {version + 1}"
                 )
+
+
+def _realigned(entries: list[SessionEntry], old_count: int) -> list[SessionEntry]:
+    """A step's entries, each naming the same entries as before the step."""
+    moves = [
+        (entry.position, index)
+        for index, entry in enumerate(entries)
+        if isinstance(entry, SessionEntry) and entry.position is not None
+    ]
+    if len(entries) == old_count and all(old == new for old, new in moves):
+        return entries
+    in_order = moves == sorted(moves)
+
+    def new_position(old: int) -> int:
+        at = bisect_left(moves, (old, 0))
+        next_old, next_new = moves[at] if at < len(moves) else (old_count, len(entries))
+        previous_new = moves[at - 1][1] if at else -1
+        if not in_order or (next_old != old and next_new - previous_new > 1):
+            raise ValueError(f"an entry names position {old}, and it is unclear where the step moved that to")
+        return next_new
+
+    moved = {index for _, index in moves}
+    return [entry._moved(new_position) if index in moved else entry for index, entry in enumerate(entries)]

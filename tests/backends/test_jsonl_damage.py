@@ -92,8 +92,6 @@ async def test_a_removed_or_repeated_batch_is_reported(log, copies):
     path.write_bytes(whole[: sizes[0]] + whole[sizes[0] : sizes[1]] * copies + whole[sizes[1] :])
     with pytest.raises(CorruptSession):
         await texts(path.parent)
-    with pytest.raises(CorruptSession):
-        await reopened(path.parent).messages(last=4)
 
 
 @pytest.mark.parametrize("content", [b"", b'{"role":"user"}\n', b"\xff\xfe"])

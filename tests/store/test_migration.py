@@ -4,7 +4,16 @@ import asyncio
 
 import pytest
 
-from agentstate import LoadOptions, Message, SequenceConflict, SessionMigrator, VersionError, connect
+from agentstate import (
+    Label,
+    LoadOptions,
+    Message,
+    Rewind,
+    SequenceConflict,
+    SessionMigrator,
+    VersionError,
+    connect,
+)
 from tests.store.programs import stored_texts
 
 pytestmark = pytest.mark.anyio
@@ -89,3 +98,20 @@ async def test_an_older_program_refuses_a_newer_session_but_lists_it(new, locati
                 await call
         assert [meta.version for meta in await old.list()] == [3]
     assert await texts(new) == MIGRATED
+
+
+@pytest.mark.anyio
+async def test_rewinds_and_labels_follow_the_entries_that_a_step_moves(location):
+    async with connect(location) as old:
+        await old.append("s", [Message.user("a"), Label("first", 0), Message.user("b"), Rewind(2)])
+    prepend = SessionMigrator(2, {1: lambda meta, entries: [Message.system("prompt"), *entries]})
+    async with connect(location, migrator=prepend) as new:
+        assert [message.text for message in await new.session("s").messages()] == ["prompt", "a"]
+        assert [label.target for label in await new.session("s").labels()] == [1]
+
+    def rebuild(meta, entries):
+        return [Message.system("prompt"), Message.user("a"), entries[1], Message.user("b"), entries[3]]
+
+    async with connect(location, migrator=SessionMigrator(2, {1: rebuild})) as new:
+        with pytest.raises(VersionError, match="unclear where"):
+            await new.load("s")

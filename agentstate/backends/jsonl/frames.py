@@ -24,7 +24,7 @@ SEALS = (COMMIT, PART)
 COMMIT_END = b'Z"}'
 KEY_TRACK = "#keys"  # The frames that hold idempotency keys. No entry's track has a `#`.
 
-_CHECKED_FROM = len(COMMIT) + len(b'01234567",')
+CHECKED_FROM = len(COMMIT) + len(b'01234567",')
 _FRAME_ROWS = 64
 _FRAME_BYTES = 64 * 1024
 _FRAME_KEYS = 1000
@@ -62,7 +62,7 @@ _encode = msgspec.json.Encoder().encode
 
 def parse_seal(line: bytes, offset: int) -> Seal:
     """A seal line, with its newline, checked against its own checksum."""
-    if xxh32_hexdigest(line[_CHECKED_FROM:-1]).encode() + b'",' != line[len(COMMIT) : _CHECKED_FROM]:
+    if xxh32_hexdigest(line[CHECKED_FROM:-1]).encode() + b'",' != line[len(COMMIT) : CHECKED_FROM]:
         raise Damage(offset, "a seal line does not match its checksum")
     try:
         return _decode_seal(line)
@@ -170,7 +170,7 @@ class Cursor:
         seal.prev = {track: self.heads.get(track, 0) for track in tracks} or None
         self.heads.update(dict.fromkeys(tracks, offset))
         self.frames_since_heads += 1
-        if not self.size:
+        if frame.description:
             seal.format = FORMAT_VERSION
         # With many tracks the heads are written less often, so that the log grows linearly.
         if not self.size or self.frames_since_heads >= max(_FRAMES_BETWEEN_HEADS, len(self.heads)):

@@ -5,18 +5,48 @@ import os
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from typing import NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 
 from agentstate.backends import disk
 from agentstate.backends.base import CHUNK_BYTES, FORMAT_VERSION, newer_format
-from agentstate.backends.jsonl.frames import SEALS, Cursor, Damage, Placed, Seal, check_body, parse_seal
+from agentstate.backends.jsonl.frames import (
+    CHECKED_FROM,
+    SEALS,
+    Cursor,
+    Damage,
+    Placed,
+    check_body,
+    parse_seal,
+)
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
 
 _SEAL_START = re.compile(rb'\n\{"(?:seal|part)":"')
 _SMALL_READ = 512
 _WINDOW = 64 * 1024
+
+
+class Run(NamedTuple):
+    """Consecutive entries. `tracks` has the track at each position, but may leave out the common one."""
+
+    position: int
+    entries: list[bytes]
+    tracks: dict[int, str]
+
+
+class _Bounds(msgspec.Struct, gc=False):
+    """As much of a seal as a forward scan needs."""
+
+    end: int
+    sum: str
+    meta: int = 0
+    tracks: list[str] | None = None
+
+
+_decode_bounds = msgspec.json.Decoder(_Bounds).decode
 
 
 class LogFile:
@@ -75,7 +105,7 @@ class LogFile:
 
     def lines(self, start: int, stop: int, *, terminate: bool = False) -> Iterator[list[bytes]]:
         """The lines in a range, a chunk at a time. `terminate` supplies the last one's newline."""
-        reach = _SMALL_READ * 16
+        reach = _SMALL_READ * 16 if stop - start > CHUNK_BYTES else CHUNK_BYTES
         while start < stop:
             lines = io.BytesIO(disk.read_at(self.fd, min(reach, stop - start), start)).readlines()
             if not lines:
@@ -115,26 +145,46 @@ class LogFile:
         check_body(data, frame.seal, start)
         return [] if start == frame.seal.meta else io.BytesIO(data).readlines()
 
-    def frames(self, start: int, stop: int, position: int) -> Iterator[tuple[Seal, list[bytes], int]]:
-        """Each frame's seal, checked entries and end, from the frame at `start`, which begins at `position`."""
+    def scan(self, start: int, stop: int, position: int) -> Iterator[Run]:
+        """Checked entries, a chunk at a time, from the frame at offset `start`, which begins at `position`.
+
+        This is the loop that loading spends its time in, so the checks are spelt out in it.
+        """
         body: list[bytes] = []
         for lines in self.lines(start, stop - 1, terminate=True):
+            run = Run(position, [], {})
+            entries = run.entries
             for line in lines:
-                if not line.startswith(SEALS):
+                if line[:9] not in SEALS:
                     body.append(line)
                     continue
                 data = b"".join(body)
-                seal = parse_seal(line, start + len(data))
-                check_body(data, seal, start)
-                entries = [] if start == seal.meta else body
-                position += len(entries)
+                if xxh32_hexdigest(line[CHECKED_FROM:-1]).encode() + b'",' != line[9:CHECKED_FROM]:
+                    parse_seal(line, start + len(data))
+                seal = _decode_bounds(line)
+                if xxh3_64_hexdigest(data) != seal.sum:
+                    check_body(data, parse_seal(line, start), start)
+                if start != seal.meta:
+                    if seal.tracks:
+                        run.tracks.update(enumerate(seal.tracks, position))
+                    entries += body
+                    position += len(body)
                 if position != seal.end:
                     raise Damage(start, f"lines are missing or repeated before position {seal.end}")
                 start += len(data) + len(line)
-                yield seal, entries, start
                 body = []
+            yield run
         if start != stop:
             raise Damage(start, "these lines have no seal")
+
+    def frame_holding(self, position: int, last: Placed) -> Placed:
+        """The frame that has the entry at a position."""
+        offset, _ = self.locate(position, last)
+        while frame := self._seal_after(max(offset - 1, 0), last.offset):
+            if frame.seal.end > position:
+                return frame
+            offset = frame.stop
+        return last
 
     def locate(self, position: int, last: Placed) -> tuple[int, int]:
         """The offset and first position of a frame at, or shortly before, the one that holds `position`."""

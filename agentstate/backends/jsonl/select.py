@@ -15,29 +15,35 @@ def read(log: LogFile, last: Placed, selection: Selection, sink: Sink) -> None:
     if not span:
         return
     if tracks is None or (selection.last is None and COMMON_TRACK in tracks):
-        feed(sink, _scan(log, last, span, tracks))
-    else:
+        _scan(log, last, span, tracks, sink)
+    elif selection.last is None or COMMON_TRACK not in tracks:
         feed(sink, _latest(log, last, span, tracks, selection.last))
+    else:
+        # The last messages are usually the last entries, and a scan of those is the quickest way to them.
+        near: list[tuple[int, bytes]] = []
+        _scan(log, last, span[-selection.last :], tracks, lambda *run: near.extend(zip(*run, strict=True)))
+        earlier, lacking = span[: -selection.last], selection.last - len(near)
+        feed(sink, (_latest(log, last, earlier, tracks, lacking) if earlier and lacking else []) + near)
 
 
-def _scan(
-    log: LogFile, last: Placed, span: range, tracks: frozenset[str] | None
-) -> Iterator[tuple[int, bytes]]:
+def _scan(log: LogFile, last: Placed, span: range, tracks: frozenset[str] | None, sink: Sink) -> None:
     """Every frame in the span, forwards."""
-    start, stop = span.start, span.stop
-    offset, position = log.locate(start, last)
-    for seal, entries, _ in log.frames(offset, last.stop, position):
-        if start <= position and seal.end <= stop and (tracks is None or seal.tracks is None):
-            yield from enumerate(entries, position)
+    offset, position = log.locate(span.start, last)
+    for run in log.scan(offset, last.stop, position):
+        skipped = max(span.start - run.position, 0)
+        positions = range(run.position + skipped, min(run.position + len(run.entries), span.stop))
+        entries = run.entries[skipped : skipped + len(positions)]
+        if tracks is None or not run.tracks:
+            sink(positions, entries)
         else:
-            yield from _pick(seal, entries, span, tracks)
-        position = seal.end
-        if position >= stop and stop < last.seal.end:
+            wanted = [at for at in positions if is_wanted(run.tracks.get(at, COMMON_TRACK), tracks)]
+            sink(wanted, [run.entries[at - run.position] for at in wanted])
+        if span.stop < last.seal.end and run.position + len(run.entries) >= span.stop:
             return
 
 
 def _pick(
-    seal: Seal, entries: Sequence[bytes], span: range, tracks: frozenset[str] | None
+    seal: Seal, entries: Sequence[bytes], span: range, tracks: frozenset[str]
 ) -> list[tuple[int, bytes]]:
     first = seal.end - len(entries)
     return [
@@ -52,10 +58,7 @@ def _latest(
 ) -> list[tuple[int, bytes]]:
     """Only the frames on the wanted tracks, backwards until there are enough entries."""
     if span.stop < last.seal.end:
-        offset, position = log.locate(span.stop - 1, last)
-        frames = log.frames(offset, last.stop, position)
-        holder_end = next(end for seal, _, end in frames if seal.end >= span.stop)
-        last = last if holder_end == last.stop else log.seal_before(holder_end)
+        last = log.frame_holding(span.stop - 1, last)
     heads = log.cursor(last).heads
     wanted = {
         track: offset for track, offset in heads.items() if track != KEY_TRACK and is_wanted(track, tracks)

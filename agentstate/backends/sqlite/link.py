@@ -14,7 +14,7 @@ import aiosqlite
 
 from agentstate.backends import disk, forking
 from agentstate.backends.sqlite import schema
-from agentstate.backends.workers import attempts, outlast
+from agentstate.backends.workers import attempts, outlast, still_locked
 from agentstate.errors import CorruptSession, StorageError
 
 T = TypeVar("T")
@@ -41,7 +41,8 @@ class _Database:
     def transact(self, work: Callable[[sqlite3.Connection], T], abandoned: Callable[[], bool]) -> T:
         """Run `work` in a transaction, again and again while another connection is in the way."""
         path = self.settings.path
-        for _ in attempts(self.settings.timeout, path, abandoned):
+        busy: sqlite3.Error | None = None
+        for _ in attempts(self.settings.timeout, abandoned):
             try:
                 with self.guard:
                     return self._transact_once(work)
@@ -54,7 +55,8 @@ class _Database:
                 if code not in _BUSY:
                     action = "write to" if self.writer else "read"
                     raise StorageError(f"could not {action} {path}: {error}") from error
-        raise AssertionError("attempts() ends by raising")
+                busy = error
+        raise still_locked(path, self.settings.timeout) from busy
 
     def _transact_once(self, work: Callable[[sqlite3.Connection], T]) -> T:
         db = self._db = self._db or self._open()

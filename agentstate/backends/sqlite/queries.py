@@ -6,13 +6,14 @@ together in order, and need no index to be found.
 
 import itertools
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from agentstate.backends.base import (
+    CHUNK_BYTES,
     Append,
     Listing,
     Replace,
@@ -32,7 +33,9 @@ from agentstate.records.tracks import COMMON_TRACK, is_wanted
 _SLOTS = 2**32
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_ENTRY = "SELECT slot, checksum, data, coalesce(track, type) FROM entries"
+_ENTRY = "SELECT slot, checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
+_MOST_FETCHED = 256
+_Chunk = tuple[Sequence[int], Sequence[bytes]]
 
 
 def _blob(text: str | None) -> bytes | None:
@@ -140,35 +143,53 @@ class Queries:
             return meta
         if tracks is not None and COMMON_TRACK not in tracks:
             rows = self._by_index(db, range(base + span.start, base + span.stop), tracks, last)
-            feed(sink, self._checked(id, base, rows, (row[0] - base for row in rows), None))
+            feed(
+                sink, zip(*self._checked(id, base, [row[0] - base for row in rows], rows, None), strict=True)
+            )
         elif tracks is None or last is None:
-            feed(sink, self._scan(db, id, base, span, tracks))
+            for chunk in self._scan(db, id, base, span, tracks):
+                sink(*chunk)
         else:
-            latest = itertools.islice(self._scan(db, id, base, span[::-1], tracks), last)
-            feed(sink, [*latest][::-1])
+            chunks = self._scan(db, id, base, span[::-1], tracks, min(last, _MOST_FETCHED))
+            newest_first = itertools.chain.from_iterable(itertools.starmap(zip, chunks))
+            feed(sink, [*itertools.islice(newest_first, last)][::-1])
         return meta
 
     def _scan(
-        self, db: sqlite3.Connection, id: str, base: int, span: range, tracks: frozenset[str] | None
-    ) -> Iterator[tuple[int, bytes]]:
-        """Every row of the span is looked at, so that a missing one is noticed."""
+        self,
+        db: sqlite3.Connection,
+        id: str,
+        base: int,
+        span: range,
+        tracks: frozenset[str] | None,
+        count: int = 1,
+    ) -> Iterator[_Chunk]:
+        """Every row of the span is looked at, so that a missing one is noticed. `count` rows come first."""
         order = "DESC" if span.step < 0 else "ASC"
         ends = sorted((base + span[0], base + span[-1]))
-        rows = db.execute(f"{_ENTRY} WHERE slot BETWEEN ? AND ? ORDER BY slot {order}", ends)
-        return self._checked(id, base, itertools.chain(rows, [(None, None, None, None)]), span, tracks)
+        cursor = db.execute(f"{_ENTRY} WHERE slot BETWEEN ? AND ? ORDER BY slot {order}", ends)
+        while span:
+            rows = cursor.fetchmany(count)
+            positions, span = span[:count], span[count:]
+            yield self._checked(id, base, positions, rows, tracks)
+            count = max(min(CHUNK_BYTES // (len(rows[-1][2]) + 1), 4 * count, _MOST_FETCHED), 1)
 
     def _checked(
-        self, id: str, base: int, rows: Iterable[Any], positions: Iterable[int], tracks: frozenset[str] | None
-    ) -> Iterator[tuple[int, bytes]]:
-        for position, (slot, checksum, data, track) in zip(positions, rows, strict=False):
-            if slot != base + position:
-                raise CorruptSession(id, self._location, f"position {position}", "the entry is missing")
-            if type(data) is not bytes or xxh3_64_intdigest(data, position) >> 1 != checksum:
-                raise CorruptSession(
-                    id, self._location, f"position {position}", "the entry does not match its checksum"
-                )
-            if track is None or is_wanted(track, tracks):
-                yield position, data
+        self, id: str, base: int, positions: Sequence[int], rows: "list[Any]", tracks: frozenset[str] | None
+    ) -> _Chunk:
+        # A checksum is seeded with its position, so it also fails for a row that is out of place.
+        _, checksums, payloads, found_tracks = zip(*rows, strict=True) if rows else ((), (), (), ())
+        if len(rows) != len(positions) or checksums != tuple(map(_checksum, payloads, positions)):
+            for position, row in itertools.zip_longest(positions, rows):
+                if row is None or row[0] != base + position:
+                    raise CorruptSession(id, self._location, f"position {position}", "the entry is missing")
+                if _checksum(row[2], position) != row[1]:
+                    problem = "the entry does not match its checksum"
+                    raise CorruptSession(id, self._location, f"position {position}", problem)
+        if tracks is None or not any(found_tracks):
+            return positions, payloads
+        wanted = [track is None or is_wanted(track, tracks) for track in found_tracks]
+        return [*itertools.compress(positions, wanted)], [*itertools.compress(payloads, wanted)]
 
     def _by_index(
         self, db: sqlite3.Connection, slots: range, tracks: frozenset[str], last: int | None
