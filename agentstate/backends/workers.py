@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Executor, Future
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import aiofiles.os
 import anyio
@@ -70,30 +70,56 @@ def still_locked(what: str, timeout: float) -> StoreBusy:
 class _Job(Executor):
     """One call. It is its own executor, so that its caller can still reach it after being cancelled."""
 
-    def __init__(self, pool: "_Pool", lane: Hashable) -> None:
+    def __init__(self, pool: "_Pool", lane: Hashable, answer: "asyncio.Future[Any] | Future[Any]") -> None:
         self.pool = pool
         self.lane = lane
-        self.future: Future[Any] = Future()
+        self.answer = answer
         self.abandoned = False
+        self.claim = threading.Lock()  # Taken by the worker to start the call, or by the caller to stop it.
+        self.ended: asyncio.Future[None] | None = None
+        self.has_ended = False
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         self.function = function
         self.pool.enqueue(self)
-        return self.future
+        # asyncio takes its own kind of future as it is, which saves chaining one future to another.
+        return cast(Future[T], self.answer)
 
-    def run(self) -> Callable[[], None]:
-        """Make the call, and return the function that tells the caller."""
-        if not self.future.set_running_or_notify_cancel():
-            return lambda: None
+    def run(self) -> tuple[Any, BaseException | None]:
+        """Make the call, unless the caller has stopped it."""
         _running.job = self
         try:
-            result = self.function()
+            return self.function() if self.claim.acquire(blocking=False) else None, None
         except BaseException as error:
-            failure = error
-            return lambda: self.future.set_exception(failure)
+            return None, error
         finally:
             _running.job = None
-        return lambda: self.future.set_result(result)
+
+    def report(self, result: object, error: BaseException | None) -> None:
+        """Tell the caller, from the worker's thread."""
+        if isinstance(self.answer, Future):
+            return self._deliver(result, error)
+        with contextlib.suppress(RuntimeError):  # The loop was closed, so nobody is waiting.
+            self.answer.get_loop().call_soon_threadsafe(self._deliver, result, error)
+        return None
+
+    def _deliver(self, result: object, error: BaseException | None) -> None:
+        self.has_ended = True
+        if self.ended:
+            self.ended.set_result(None)
+        elif self.answer.done():
+            return
+        elif error:
+            self.answer.set_exception(error)
+        else:
+            self.answer.set_result(result)
+
+    async def withdraw(self) -> None:
+        """Stop the call from starting, or else wait for its end."""
+        self.abandoned = True
+        if not self.claim.acquire(blocking=False) and not self.has_ended:
+            self.ended = asyncio.get_running_loop().create_future()
+            await outlast(self.ended)
 
 
 class _Pool:
@@ -143,14 +169,14 @@ class _Pool:
                 return not spare
         if job is None:
             return False
-        tell_caller = job.run()
+        outcome = job.run()
         with self._lock:
             if waiting := self._lanes.get(job.lane):
                 self._ready.put(waiting.popleft())
             else:
                 self._lanes.pop(job.lane, None)
                 self._active -= 1
-        tell_caller()
+        job.report(*outcome)
         return True
 
 
@@ -166,14 +192,13 @@ class Workers:
 
     async def run(self, function: Callable[[], T], lane: Hashable = None) -> T:
         """If cancelled, the step either never starts or has ended before the cancellation goes on."""
-        job = _Job(self._pool, lane)
         if not _in_asyncio():
+            job = _Job(self._pool, lane, Future())
             return await anyio.to_thread.run_sync(lambda: job.submit(function).result())
+        job = _Job(self._pool, lane, asyncio.get_running_loop().create_future())
         try:
             result: T = await _hop(function, executor=job)
         except asyncio.CancelledError:
-            job.abandoned = True
-            if not job.future.cancel():
-                await outlast(asyncio.wrap_future(job.future))
+            await job.withdraw()
             raise
         return result

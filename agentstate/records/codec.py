@@ -4,11 +4,12 @@ The fast path is msgspec's typed decoder. It refuses surrogates and whatever a n
 records take the slow path, which keeps them exactly.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 from msgspec import inspect
@@ -36,6 +37,13 @@ ENTRY_TYPES: tuple[type[SessionEntry], ...] = (
 _EXACT = "_surrogates"  # An unknown field, so that the fast decoder cannot join two surrogates.
 _NATIVE = "agentstate"  # The format of an UnknownPart that a newer release wrote.
 _EPOCH = datetime.fromtimestamp(0, UTC)
+
+_ROLES = get_args(entries.Role)
+_PLAIN_LENGTH = MAX_ENTRY_BYTES // 8  # No character takes more than six bytes.
+_other_fields = operator.attrgetter(
+    *set(entries.Message.__struct_fields__) - {"role", "content", "timestamp"}
+)
+_UNSET_FIELDS = _other_fields(entries.Message("user"))
 
 
 class Codec(Generic[R]):
@@ -131,6 +139,9 @@ _ENTRY = Codec[SessionEntry](functools.reduce(operator.or_, ENTRY_TYPES))
 
 def encode_entry(entry: SessionEntry, path: str) -> bytes:
     """An entry as one line of JSON that starts with its type."""
+    if type(entry) is entries.Message and _is_plain(entry):
+        with contextlib.suppress(UnicodeEncodeError):
+            return msgspec.json.encode(entry)
     if not isinstance(entry, SessionEntry):
         hint = (
             "; agentstate.formats turns a provider's dicts into messages" if isinstance(entry, dict) else ""
@@ -146,6 +157,18 @@ def encode_entry(entry: SessionEntry, path: str) -> bytes:
     if entry.position is not None:
         entry = msgspec.structs.replace(entry, position=None)
     return _ENTRY.encode(entry, path)
+
+
+def _is_plain(message: entries.Message) -> bool:
+    """Whether a message is just a role, a short text and a time: the commonest entry, and safe as it is."""
+    return (
+        type(message.content) is type(message.role) is str
+        and len(message.content) < _PLAIN_LENGTH
+        and message.role in _ROLES
+        and type(message.timestamp) is datetime
+        and message.timestamp.tzinfo is UTC
+        and _other_fields(message) == _UNSET_FIELDS
+    )
 
 
 def decode_entries(positions: Iterable[int], payloads: Sequence[bytes]) -> list[SessionEntry]:

@@ -4,12 +4,13 @@ An entry's track is its type, or `type:name` for a state's key or custom data's 
 percent-encoded, so a track is plain ASCII.
 """
 
+import functools
 from collections.abc import Collection
 from urllib.parse import quote
 
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
-from agentstate.records.entries import SessionEntry
+from agentstate.records.entries import Message, SessionEntry
 
 COMMON_TRACK = "message"
 MAX_NAME_LENGTH = 512
@@ -17,6 +18,8 @@ MAX_NAME_LENGTH = 512
 
 def track_of(entry: SessionEntry) -> str:
     """The track that an entry is filed under."""
+    if type(entry) is Message:
+        return COMMON_TRACK
     return _track(entry.entry_type, entry._subtype())
 
 
@@ -26,6 +29,7 @@ def _track(entry_type: str, name: str | None) -> str:
     return f"{_ascii(entry_type)}:{_ascii(name)}"
 
 
+@functools.lru_cache(256)
 def _ascii(name: str) -> str:
     if len(name) > MAX_NAME_LENGTH:
         raise InvalidValue(f"the name {brief(name)} is longer than the limit of {MAX_NAME_LENGTH} characters")

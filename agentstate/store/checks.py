@@ -60,6 +60,8 @@ def append_arguments(id: str, expected_sequence: int | None, idempotency_key: st
 
 def entry_batch(entries: Iterable[SessionEntry]) -> Iterable[SessionEntry]:
     """Something to iterate over. The entries themselves are checked as they are encoded."""
+    if type(entries) in (tuple, list):
+        return entries
     if isinstance(entries, str | bytes | Mapping) or not isinstance(entries, Iterable):
         raise InvalidValue(f"entries must be a list of session entries, not {brief(entries)}")
     return entries

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
-from agentstate.backends.jsonl.layout import Files, Folder
+from agentstate.backends.jsonl.layout import Folder
 from agentstate.backends.jsonl.logs import Logs
 from agentstate.backends.workers import Workers
 from agentstate.records.meta import ListOptions, SessionMeta
@@ -22,23 +22,23 @@ class JsonlBackend(Backend):
         self._logs = Logs(self._folder, durable=fsync, timeout=timeout)
 
     async def append(self, write: Append) -> SessionMeta:
-        files = Files(self._folder, write.id)
+        files = self._folder.files(write.id)
         step = partial(self._logs.append, files, write)
         return await _workers.run(partial(self._logs.write, files, step), files.lock)
 
     async def replace(self, write: Replace) -> SessionMeta:
-        files = Files(self._folder, write.meta.id)
+        files = self._folder.files(write.meta.id)
         step = partial(self._logs.replace, files, write)
         return await _workers.run(partial(self._logs.write, files, step), files.lock)
 
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
-        return await _workers.run(partial(self._logs.read, Files(self._folder, id), selection, sink))
+        return await _workers.run(partial(self._logs.read, self._folder.files(id), selection, sink))
 
     async def list(self, options: ListOptions) -> Listing:
         return await _workers.run(partial(self._logs.list, options))
 
     async def delete(self, id: str) -> bool:
-        files = Files(self._folder, id)
+        files = self._folder.files(id)
 
         def delete() -> bool:
             return os.path.exists(self.location) and self._logs.write(

@@ -7,7 +7,7 @@ to earlier frames by byte offset, so the latest entries of any track are found w
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
@@ -121,6 +121,10 @@ class Cursor:
             frame = following
         yield self._seal(frame, meta)[:-1]
 
+    def commit(self, meta: SessionMeta, row: Row, keys: Sequence[bytes]) -> bytes:
+        """`batch` for a single row, the commonest write."""
+        return self._seal(_Frame((row,), keys), meta)[:-1]
+
     def _split(
         self, meta: SessionMeta | None, rows: Iterable[Row], keys: Sequence[bytes]
     ) -> "Iterator[_Frame]":
@@ -150,7 +154,7 @@ class Cursor:
         self._link(seal, frame, self.size + len(body))
         if commit is not None:
             seal.seq = commit.sequence
-            seal.at = commit.updated_at.astimezone(UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+            seal.at = _stamp(commit.updated_at)
         fields = _encode(seal)[1:]
         self.last_line = b'%b%b",%b\n' % (
             COMMIT if commit else PART,
@@ -181,3 +185,9 @@ class _Frame(NamedTuple):
     rows: Sequence[Row] = ()
     keys: Sequence[bytes] = ()
     description: bytes = b""
+
+
+def _stamp(moment: datetime) -> str:
+    """A time in UTC, always 27 characters long."""
+    text = _encode(moment if moment.tzinfo is UTC else moment.astimezone(UTC))[1:-2].decode()
+    return f"{text}Z" if "." in text else f"{text}.000000Z"

@@ -1,5 +1,6 @@
 """Where a session's files are."""
 
+import functools
 import os
 import re
 
@@ -19,6 +20,7 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.private = os.path.join(path, ".agentstate")
+        self.files = functools.lru_cache(256)(functools.partial(Files, self))
 
     def create(self) -> None:
         """Make the folders. `locks` comes last, so whoever finds it knows that the others are durable."""
@@ -41,6 +43,8 @@ class Files:
             self.stem = f"{_UNSAFE.sub('_', id)[:80].lstrip('-')}~{self.digest}"
         self.log = f"{folder.path}{os.sep}{self.stem}{SUFFIX}"
         self.stripe = self.digest[:3]
+        # Sessions share 4,096 lock files, so that none ever has to be removed.
+        self.lock = f"{folder.private}{os.sep}locks{os.sep}{self.stripe}"
 
     @property
     def temporary(self) -> str:
@@ -51,11 +55,6 @@ class Files:
     def torn(self) -> str:
         """The unacknowledged tails that were cut off the log."""
         return os.path.join(self.folder.path, f"{self.stem}.torn")
-
-    @property
-    def lock(self) -> str:
-        """The writers' lock. Sessions share 4,096 of them, so that none ever has to be removed."""
-        return f"{self.folder.private}{os.sep}locks{os.sep}{self.stripe}"
 
     @property
     def deleted(self) -> str:

@@ -40,7 +40,9 @@ class Logs:
         self._folder = folder
         self._durable = durable
         self._timeout = timeout
-        self._ends: dict[str, tuple[Cursor, bytes]] = {}  # Where this store last left a log, and its meta.
+        self._ends: dict[
+            str, tuple[Cursor, SessionMeta]
+        ] = {}  # Where this store last left a log, and its meta.
 
     def write(self, files: Files, step: Callable[[LogFile | None], T]) -> T:
         """Run a step on a session's log, or on None if there is none, with other writers locked out."""
@@ -91,9 +93,11 @@ class Logs:
         meta = after_append(current, 0, write)
         start = cursor.size
         try:
-            end = disk.write_pieces(
-                log.fd, cursor.batch(meta, write.rows, new_keys, describe=bool(write.edit)), start
-            )
+            if len(write.rows) == 1 and not write.edit:
+                end = disk.write_at(log.fd, cursor.commit(meta, write.rows[0], new_keys), start)
+            else:
+                batch = cursor.batch(meta, write.rows, new_keys, describe=bool(write.edit))
+                end = disk.write_pieces(log.fd, batch, start)
             if self._durable:
                 disk.sync(log.fd)
         except BaseException:
@@ -112,7 +116,7 @@ class Logs:
                 cursor.size == log.size
                 and log.read(log.size - len(cursor.last_line), log.size) == cursor.last_line
             ):
-                return cursor, META.decode(meta)
+                return cursor, meta
         clean = tail.clean_end(log)
         last = clean or tail.committed_end(log)
         current = self._checked_meta(log, last)
@@ -124,8 +128,8 @@ class Logs:
     def _remember(self, files: Files, cursor: Cursor, meta: SessionMeta) -> SessionMeta:
         if len(self._ends) >= _MOST_REMEMBERED:
             self._ends.clear()
-        self._ends[files.log] = cursor, META.encode_checked(meta)
-        return meta
+        self._ends[files.log] = cursor, meta
+        return _copy(meta)
 
     def replace(self, files: Files, write: Replace, log: LogFile | None) -> SessionMeta:
         """Write a new log beside the old one, and rename it into place."""
@@ -192,7 +196,7 @@ class Logs:
 
     def _checked_meta(self, log: LogFile, last: Placed) -> SessionMeta:
         meta = log.meta(last)
-        expected = Files(self._folder, meta.id).log
+        expected = self._folder.files(meta.id).log
         if expected != log.path:
             raise StorageError(
                 f"{log.path} holds session {meta.id!r}, so its name must be {os.path.basename(expected)}"
@@ -225,8 +229,15 @@ class Logs:
         last = tail.clean_end(log)
         if last is None:
             id = log.first_id()
-            last = self._settled_end(log, None if id is None else Files(self._folder, id))
+            last = self._settled_end(log, None if id is None else self._folder.files(id))
         return self._checked_meta(log, last)
+
+
+def _copy(meta: SessionMeta) -> SessionMeta:
+    """A description that the caller may change without changing the one that is remembered."""
+    if meta.metadata or meta._newer:
+        return META.decode(META.encode_checked(meta))
+    return msgspec.structs.replace(meta, metadata={})
 
 
 def _highest_sequence(log: LogFile) -> int:

@@ -42,6 +42,8 @@ class _Bounds(msgspec.Struct, gc=False):
 
     end: int
     sum: str
+    seal: str = ""
+    part: str = ""
     meta: int = 0
     tracks: list[str] | None = None
 
@@ -159,11 +161,15 @@ class LogFile:
                     body.append(line)
                     continue
                 data = b"".join(body)
-                if xxh32_hexdigest(line[CHECKED_FROM:-1]).encode() + b'",' != line[9:CHECKED_FROM]:
-                    parse_seal(line, start + len(data))
-                seal = _decode_bounds(line)
-                if xxh3_64_hexdigest(data) != seal.sum:
-                    check_body(data, parse_seal(line, start), start)
+                try:
+                    seal = _decode_bounds(line)
+                except (ValueError, RecursionError) as error:
+                    raise Damage(start + len(data), "a seal line cannot be read") from error
+                if (
+                    xxh32_hexdigest(line[CHECKED_FROM:-1]) != (seal.seal or seal.part)
+                    or xxh3_64_hexdigest(data) != seal.sum
+                ):
+                    check_body(data, parse_seal(line, start + len(data)), start)
                 if start != seal.meta:
                     if seal.tracks:
                         run.tracks.update(enumerate(seal.tracks, position))

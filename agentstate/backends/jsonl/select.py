@@ -20,10 +20,13 @@ def read(log: LogFile, last: Placed, selection: Selection, sink: Sink) -> None:
         feed(sink, _latest(log, last, span, tracks, selection.last))
     else:
         # The last messages are usually the last entries, and a scan of those is the quickest way to them.
-        near: list[tuple[int, bytes]] = []
-        _scan(log, last, span[-selection.last :], tracks, lambda *run: near.extend(zip(*run, strict=True)))
-        earlier, lacking = span[: -selection.last], selection.last - len(near)
-        feed(sink, (_latest(log, last, earlier, tracks, lacking) if earlier and lacking else []) + near)
+        near: list[tuple[Sequence[int], Sequence[bytes]]] = []
+        _scan(log, last, span[-selection.last :], tracks, lambda *run: near.append(run))
+        earlier, lacking = span[: -selection.last], selection.last - sum(len(run[0]) for run in near)
+        if earlier and lacking:
+            feed(sink, _latest(log, last, earlier, tracks, lacking))
+        for run in near:
+            sink(*run)
 
 
 def _scan(log: LogFile, last: Placed, span: range, tracks: frozenset[str] | None, sink: Sink) -> None:

@@ -1,13 +1,18 @@
-"""Group commit: writes that arrive while one transaction syncs all go into the next."""
+"""Group commit: writes that arrive while one transaction syncs all go into the next.
+
+There is no background task. One of the waiting writers leads: it runs the transaction for everyone who is
+waiting once it has the database's lock, and then hands the lead to the first writer that came too late.
+"""
 
 import asyncio
+import contextlib
 import sqlite3
+from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from agentstate.backends.sqlite import schema
-from agentstate.backends.sqlite.link import Link
+from agentstate.backends.sqlite.link import Database, Link
 from agentstate.backends.workers import outlast
 from agentstate.errors import AgentStateError
 
@@ -15,15 +20,56 @@ T = TypeVar("T")
 
 
 class _Write:
-    __slots__ = ("abandoned", "answer", "commit", "error", "result", "work")
-
-    def __init__(self, work: Callable[[sqlite3.Connection], Any], answer: asyncio.Future[Any]) -> None:
+    def __init__(self, work: Callable[[sqlite3.Connection], Any]) -> None:
         self.work = work
-        self.answer = answer
-        self.abandoned = False
-        self.commit: asyncio.Future[None] | None = None
+        self.abandoned = self.taken = self.done = False
         self.result: Any = None
-        self.error: BaseException | None = None
+        self.error: Exception | None = None
+        self._call: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        """Until the write is done, or has been given the lead."""
+        self._call = asyncio.get_running_loop().create_future()
+        return self._call
+
+    def wake(self) -> None:
+        if self._call and not self._call.done():
+            self._call.set_result(None)
+
+
+class _Round:
+    """One transaction, as it runs on the connection's thread."""
+
+    def __init__(self, leader: _Write, waiting: deque[_Write]) -> None:
+        self._leader = leader
+        self._waiting = waiting
+        self._first_count = len(waiting)
+        self.group: list[_Write] = []
+
+    def run(self, database: Database) -> None:
+        try:
+            database.transact(self._write_all, lambda: self._leader.abandoned and not self.group)
+        except Exception as failure:
+            if not self.group and not self._leader.abandoned:
+                self._take(self._first_count)  # They have waited as long as the leader.
+            for write in self.group:
+                write.error = failure
+
+    def _take(self, count: int) -> None:
+        for _ in range(count):
+            write = self._waiting.popleft()
+            write.taken = True  # Before `abandoned` is read, since a cancelled caller does the reverse.
+            self.group.append(write)
+
+    def _write_all(self, db: sqlite3.Connection) -> None:
+        self._take(len(self._waiting))
+        for write in self.group:
+            write.error = None
+            if not write.abandoned:
+                try:
+                    write.result = write.work(db)
+                except AgentStateError as refusal:
+                    write.error = refusal
 
 
 class Channel:
@@ -32,13 +78,13 @@ class Channel:
     def __init__(self, settings: schema.Settings) -> None:
         self._settings = settings
         self._links: dict[bool, Link] = {}
-        self._waiting: list[_Write] = []
-        self._committing: asyncio.Task[None] | None = None
+        self._waiting: deque[_Write] = deque()
+        self._leader: _Write | None = None
 
     @property
     def idle(self) -> bool:
         """Whether no write is under way."""
-        return self._committing is None
+        return self._leader is None
 
     def _link(self, *, writer: bool) -> Link:
         link = self._links.get(writer)
@@ -48,56 +94,59 @@ class Channel:
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` on one snapshot."""
-        return await self._link(writer=False).transact(work, lambda: False)
+        results: list[T] = []
+        left: list[bool] = []
+        await self._link(writer=False).run(
+            lambda database: results.append(database.transact(work, lambda: bool(left))),
+            lambda: left.append(True),
+        )
+        return results.pop()
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` and commit. If it raises an `AgentStateError`, it must not have changed anything yet."""
-        write = _Write(work, asyncio.get_running_loop().create_future())
+        write = _Write(work)
         self._waiting.append(write)
-        self._start_commit()
+        self._leader = self._leader or write
         try:
-            result: T = await write.answer
+            if self._leader is not write:
+                await write.wait()
+            if not write.done:
+                await self._lead(write)
         except asyncio.CancelledError:
             write.abandoned = True
-            if write.commit is not None:
-                await outlast(write.commit)
+            if write.taken and not write.done:
+                await outlast(write.wait())
             raise
+        finally:
+            if self._leader is write:
+                write.abandoned = True
+                self._hand_on()
+        if write.error:
+            raise write.error
+        result: T = write.result
         return result
 
-    def _start_commit(self) -> None:
-        if self._committing is None and any(not write.answer.done() for write in self._waiting):
-            self._committing = asyncio.create_task(self._commit())
-            self._committing.add_done_callback(self._commit_ended)
-
-    def _commit_ended(self, _: object) -> None:
-        self._committing = None
-        self._start_commit()
-
-    async def _commit(self) -> None:
-        group = [write for write in self._waiting if not write.answer.done()]
-        self._waiting = []
-        for write in group:
-            write.commit = self._committing
+    async def _lead(self, leader: _Write) -> None:
+        transaction = _Round(leader, self._waiting)
         try:
-            await self._link(writer=True).transact(partial(_run_all, group), partial(_all_left, group))
-        except (Exception, asyncio.CancelledError) as failure:
-            for write in group:
-                write.error = failure
-        for write in group:
-            if write.answer.done():
-                continue
-            if isinstance(write.error, asyncio.CancelledError):
-                write.answer.cancel()
-            elif write.error:
-                write.answer.set_exception(write.error)
-            else:
-                write.answer.set_result(write.result)
+            await self._link(writer=True).run(transaction.run, lambda: setattr(leader, "abandoned", True))
+        finally:
+            for write in transaction.group:
+                write.done = True
+                write.wake()
+
+    def _hand_on(self) -> None:
+        while self._waiting and self._waiting[0].abandoned:
+            self._waiting.popleft()
+        self._leader = self._waiting[0] if self._waiting else None
+        if self._leader:
+            self._leader.wake()
 
     async def close(self) -> None:
         """Finish the writes given so far, then close the connections."""
-        while self._committing is not None:
-            await outlast(self._committing)
-            await asyncio.sleep(0)
+        if not self.idle:
+            with contextlib.suppress(AgentStateError):
+                await self.write(lambda db: None)
         links, self._links = self._links, {}
         for link in links.values():
             await link.close()
@@ -106,17 +155,3 @@ class Channel:
         """Close without the event loop."""
         for link in self._links.values():
             link.abandon()
-
-
-def _all_left(group: list[_Write]) -> bool:
-    return all(write.abandoned for write in group)
-
-
-def _run_all(group: list[_Write], db: sqlite3.Connection) -> None:
-    for write in group:
-        write.error = None
-        if not write.abandoned:
-            try:
-                write.result = write.work(db)
-            except AgentStateError as refusal:
-                write.error = refusal

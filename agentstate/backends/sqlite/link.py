@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -27,7 +28,7 @@ class NoDatabase(Exception):
     """A reader found that nothing was ever written. Reading creates nothing."""
 
 
-class _Database:
+class Database:
     """The sqlite3 connection. It opens when it is needed, so it can be closed at any time between calls."""
 
     def __init__(self, settings: schema.Settings, *, writer: bool) -> None:
@@ -104,9 +105,9 @@ class _Database:
 
 # A child must not inherit an open connection. SQLite would believe that it holds the parent's locks, and
 # the parent could then remove the WAL from under it. So all connections close just before a fork.
-_databases: weakref.WeakSet[_Database] = weakref.WeakSet()
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _registry = threading.Lock()
-_held_over_fork: list[_Database] = []
+_held_over_fork: list[Database] = []
 
 
 def _before_fork() -> None:
@@ -130,7 +131,7 @@ forking.at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child
 class _Runner:
     """Stands where aiosqlite expects a sqlite3 connection. Its "SQL" is a function, and so a whole transaction."""
 
-    def __init__(self, database: _Database) -> None:
+    def __init__(self, database: Database) -> None:
         self.close = database.close_when_idle
 
     def execute(self, function: Callable[[], None], parameters: object) -> None:
@@ -154,7 +155,7 @@ class Link:
     """One connection, for one event loop. Calls run in the order given."""
 
     def __init__(self, settings: schema.Settings, *, writer: bool) -> None:
-        self._database = _Database(settings, writer=writer)
+        self._database = Database(settings, writer=writer)
         runner: Any = _Runner(self._database)
         # aiosqlite's thread is a daemon only if the thread that makes the connection is one.
         self._connection = _on_daemon_thread(lambda: _Connection(lambda: runner, 1))
@@ -165,21 +166,16 @@ class Link:
         """False if the start was cancelled, as happens when all of a loop's tasks are."""
         return not self._started.cancelled()
 
-    async def transact(self, work: Callable[[sqlite3.Connection], T], abandoned: Callable[[], bool]) -> T:
-        """Run a transaction. If this is cancelled, the transaction has ended before the cancellation goes on."""
+    async def run(self, step: Callable[[Database], None], on_cancel: Callable[[], None]) -> None:
+        """Run a step on the connection's thread. If this is cancelled, the step has ended first."""
         if not self._started.done():
             await asyncio.shield(self._started)
-        results: list[T] = []
-        left = False
         try:
-            await self._hop(
-                lambda: results.append(self._database.transact(work, lambda: left or abandoned()))
-            )
+            await self._hop(partial(step, self._database))
         except asyncio.CancelledError:
-            left = True
+            on_cancel()
             await outlast(asyncio.ensure_future(self._hop(lambda: None)))
             raise
-        return results[0]
 
     async def _hop(self, function: Callable[[], None]) -> None:
         await self._connection.execute(cast(str, function))

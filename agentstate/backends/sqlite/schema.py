@@ -87,6 +87,8 @@ def prepare_to_write(db: sqlite3.Connection, settings: Settings) -> None:
     db.execute(f"PRAGMA synchronous = {'EXTRA' if settings.fsync else 'NORMAL'}")
     db.execute("PRAGMA fullfsync = ON")
     db.execute("PRAGMA secure_delete = ON")
+    # A short WAL is reused sooner, and syncing an overwrite costs half as much as syncing a longer file.
+    db.execute("PRAGMA wal_autocheckpoint = 300")
     if not ready:
         db.execute("BEGIN IMMEDIATE")
         if not has_tables(db, settings.path):
