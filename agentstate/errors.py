@@ -68,3 +68,7 @@ class StoreBusy(StorageError):
 
 class Unsupported(AgentStateError):
     """This store, or this runtime, cannot keep the promise that the call makes."""
+
+
+class BudgetTooSmall(AgentStateError):
+    """What must stay in the model's view takes more tokens than the budget. Nothing was written."""

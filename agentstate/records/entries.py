@@ -184,8 +184,21 @@ class ThinkingLevelChange(SessionEntry, tag="thinking_level_change"):
     previous_level: str | None = None
 
 
+class Stub(Record):
+    """In the model's view, `part` stands for the part at `index` of the message at `position`."""
+
+    position: Position
+    index: Position
+    part: Part
+
+
 class Compaction(SessionEntry, tag="compaction"):
-    """In the model's view, `summary` stands for the messages at positions `start` to `end - 1`."""
+    """In the model's view, `summary` stands for the messages at positions `start` to `end - 1`.
+
+    The messages at the positions in `kept` stay in the view all the same, and `stubs` shorten single parts.
+    Only the latest compaction counts, so each repeats what still holds of the one before. `memory` is what
+    the compactor passes on to its next run.
+    """
 
     summary: str = ""
     start: int = 0
@@ -193,9 +206,25 @@ class Compaction(SessionEntry, tag="compaction"):
     removed_count: int = 0
     tokens_before: int = 0
     tokens_after: int = 0
+    kept: list[Position] = []
+    stubs: list[Stub] = []
+    memory: dict[str, Any] | None = None
 
     def _moved(self, new_position: Callable[[int], int]) -> Self:
-        return msgspec.structs.replace(self, start=new_position(self.start), end=new_position(self.end))
+        def survives(position: int) -> bool:
+            return new_position(position) != new_position(position + 1)
+
+        return msgspec.structs.replace(
+            self,
+            start=new_position(self.start),
+            end=new_position(self.end),
+            kept=[new_position(position) for position in self.kept if survives(position)],
+            stubs=[
+                msgspec.structs.replace(stub, position=new_position(stub.position))
+                for stub in self.stubs
+                if survives(stub.position)
+            ],
+        )
 
 
 class Label(SessionEntry, tag="label"):

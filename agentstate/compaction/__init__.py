@@ -1,0 +1,1 @@
+"""Compaction: a pure plan first, then the summariser."""

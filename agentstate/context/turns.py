@@ -1,0 +1,100 @@
+"""Splitting a history into turns, and pairing each call with its result."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from agentstate.records.entries import Message
+from agentstate.records.parts import Text, ToolCall
+
+
+@dataclass
+class Exchange:
+    """One message from the user or system, or consecutive assistant messages with the results that follow.
+
+    A history can be cut between any two exchanges without parting a call from its result or its reasoning.
+    """
+
+    said: list[Message] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+
+    @property
+    def messages(self) -> list[Message]:
+        """All of them, in order."""
+        return self.said + self.results
+
+
+def exchanges(messages: Iterable[Message]) -> list[Exchange]:
+    """Every message, in order, in exactly one exchange."""
+    found: list[Exchange] = []
+    for message in messages:
+        last = found[-1] if found and found[-1].said and found[-1].said[0].role == "assistant" else None
+        if message.role == "assistant":
+            if last and not last.results:
+                last.said.append(message)
+            else:
+                found.append(Exchange([message]))
+        elif not message.tool_results:
+            found.append(Exchange([message]))
+        elif last:
+            last.results.append(message)
+        else:
+            found.append(Exchange([], [message]))
+    return found
+
+
+def pair(said: list[Message], result_ids: list[str]) -> dict[int, int]:
+    """For the number of each answered call among the messages, the index of its result.
+
+    Calls that share an id take its results in order. If there are too few, the latest message has the first
+    claim, since the earlier ones were cut short.
+    """
+    waiting: dict[str, list[int]] = defaultdict(list)
+    for index, call_id in enumerate(result_ids):
+        waiting[call_id].append(index)
+    claims: dict[str, deque[int]] = defaultdict(deque)
+    number = sum(len(message.tool_calls) for message in said)
+    for message in reversed(said):
+        number -= len(calls := message.tool_calls)
+        for offset, call in enumerate(calls):
+            if len(claims[call.id]) < len(waiting[call.id]):
+                claims[call.id].append(number + offset)
+    return {
+        call: index
+        for call_id, numbers in claims.items()
+        for call, index in zip(sorted(numbers), waiting[call_id], strict=False)
+    }
+
+
+def responses(said: list[Message], answered: Iterable[int]) -> Iterator[list[Message]]:
+    """Consecutive assistant messages, split where the model was asked again.
+
+    Some formats give each part of a response a message of its own, so this has to go by signs.
+    """
+    first_answered = min(answered, default=None)
+    response: list[Message] = []
+    calls = earlier_calls = 0
+    for message in said:
+        awaits_result = first_answered is not None and first_answered < calls
+        if response and not awaits_result and _is_new(response[-1], message, calls > earlier_calls):
+            yield response
+            response, earlier_calls = [], calls
+        response.append(message)
+        calls += len(message.tool_calls)
+    if response:
+        yield response
+
+
+def _is_new(before: Message, message: Message, after_calls: bool) -> bool:
+    if before.stop_reason is not None:
+        return before.stop_reason != "pause_turn" or after_calls
+    if _is_responses_item(before) and _is_responses_item(message):
+        return False
+    if after_calls:
+        return True
+    has_spoken = any(isinstance(part, Text) for part in before.parts)
+    return has_spoken and not all(isinstance(part, ToolCall) for part in message.parts)
+
+
+def _is_responses_item(message: Message) -> bool:
+    return any("openai_responses" in (record.extra or ()) for record in (message, *message.parts))
