@@ -1,0 +1,108 @@
+"""The tool with which a model reads what a compaction took out of its view."""
+
+import functools
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated
+
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
+
+from agentstate.context.tools import AgentTool
+from agentstate.context.transcript import render
+from agentstate.errors import InvalidValue, SequenceConflict
+from agentstate.records.base import brief
+from agentstate.records.entries import Message, Rewind
+from agentstate.records.meta import LoadOptions, SessionMeta
+from agentstate.store import checks, views
+from agentstate.store.log import SessionLog
+
+_DESCRIPTION = (
+    "Read the original messages of this conversation that a summary or a stub stands for, by the positions "
+    "that it gives. A long answer comes in pages, each of which says how to get the next."
+)
+_MORE = "\n\n[There is more: call recall with start={}, end={}, offset={}.]"
+_LEAST_CHARS = 300
+_PIECE = 32  # Positions that are read at a time.
+
+
+class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    start: Annotated[int, Meta(ge=0, description="The position of the first message.")]
+    end: (
+        Annotated[int, Meta(ge=0, description="The position of the last message. Leave out for just one.")]
+        | UnsetType
+    ) = UNSET
+    offset: Annotated[int, Meta(ge=0, description="Characters of the first message to skip.")] = 0
+
+
+def recall_tool(log: SessionLog, id: str, max_chars: int = 8000) -> AgentTool:
+    """A tool that gives a session's messages by position, in answers of at most `max_chars` characters."""
+    checks.session_id(id)
+    if type(max_chars) is not int or max_chars < _LEAST_CHARS:
+        raise InvalidValue(f"max_chars must be an integer of {_LEAST_CHARS} or more, not {brief(max_chars)}")
+    return AgentTool("recall", _DESCRIPTION, _Arguments, functools.partial(_recall, log, id, max_chars))
+
+
+async def _recall(log: SessionLog, id: str, max_chars: int, asked: _Arguments) -> str:
+    while True:
+        try:
+            return await _answer(log, await views.load_meta(log, id), max_chars, asked)
+        except SequenceConflict:
+            continue  # The log was replaced between two reads.
+
+
+async def _answer(log: SessionLog, meta: SessionMeta, max_chars: int, asked: _Arguments) -> str:
+    start, last = asked.start, meta.entry_count - 1
+    end = start if asked.end is UNSET else asked.end
+    if last < 0:
+        return "The conversation has no messages yet."
+    if start > last:
+        return f"start is past the end of the conversation, whose positions go from 0 to {last}."
+    if end < start:
+        return f"end must be {start} or more: it is the position of the last message to read."
+    end = min(end, last)
+    room = max_chars - len(_MORE.format(end, end, 2**63))
+    page = ""
+    async with aclosing(_messages(log, meta, start, end + 1)) as messages:
+        async for message in messages:
+            text = render(message)
+            offset = asked.offset if message.position == start else 0
+            if offset >= len(text):
+                return f"offset must be less than {len(text)}, the length of the message at position {start}."
+            if not page:
+                page = text[offset : offset + room]
+                if offset + room < len(text):
+                    return page + _MORE.format(message.position, end, offset + room)
+            elif len(page) + len(text) + 2 <= room:
+                page += f"\n\n{text}"
+            else:
+                return page + _MORE.format(message.position, end, 0)
+    return page or f"There is no message from position {start} to {end}. Try a wider range."
+
+
+async def _messages(
+    log: SessionLog, meta: SessionMeta, start: int, stop: int
+) -> AsyncGenerator[Message, None]:
+    """The live messages in a range of positions, read a piece at a time."""
+    for low, high in await _live_spans(log, meta, start):
+        for at in range(low, min(high, stop), _PIECE):
+            before = min(at + _PIECE, high, stop)
+            options = LoadOptions(entry_types=[Message], after_position=at - 1, before_position=before)
+            loaded = await views.load_or_empty(log, meta.id, options)
+            views.check_same_log(meta, loaded.meta)
+            for message in views.readable(loaded, Message):
+                yield message
+
+
+async def _live_spans(log: SessionLog, meta: SessionMeta, start: int) -> list[tuple[int, int]]:
+    """The ranges of positions from `start` that no rewind has cut off, oldest first."""
+    stop = meta.entry_count
+    options = LoadOptions(entry_types=[Rewind], after_position=start - 1, before_position=stop)
+    loaded = await views.load_or_empty(log, meta.id, options)
+    views.check_same_log(meta, loaded.meta)
+    spans = []
+    for rewind in reversed(views.readable(loaded, Rewind)):
+        if (position := views.position_of(rewind)) < stop:
+            spans.append((position + 1, stop))
+            stop = min(rewind.to, position)
+    return [(start, stop), *reversed(spans)]
