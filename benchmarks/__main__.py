@@ -4,6 +4,7 @@ import argparse
 import importlib
 
 SUITES = {
+    "retention": "what compaction keeps of the values that an agent goes on to use",
     "store": "appends, loads and concurrent writers, beside the OpenAI Agents SDK's SQLiteSession",
 }
 

@@ -1,0 +1,197 @@
+"""Keeping the model's view within a budget."""
+
+import functools
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from anyio import to_thread
+from msgspec.structs import replace
+
+from agentstate.compaction.digest import is_digest
+from agentstate.compaction.plan import Plan
+from agentstate.compaction.summaries import Summarizer, summarize
+from agentstate.compaction.tokens import CountTokens, estimate_tokens, view_tokens
+from agentstate.context.compacted import compacted_view
+from agentstate.errors import InvalidValue
+from agentstate.records.base import brief
+from agentstate.records.entries import Compaction, Message
+from agentstate.store import portal
+from agentstate.store.views import position_of
+
+Pass: TypeAlias = Literal["stubs", "summary", "extractive", "facts"]
+
+
+@dataclass(frozen=True)
+class CompactionResult:
+    """A valid view, and how it came about. `passes` is empty if the view was within its budget.
+
+    `summary` is the turn that stands for the `removed_count` messages that left the view. If the summariser
+    failed, `summarizer_error` says how, and `passes` has "extractive" in place of "summary".
+    """
+
+    messages: list[Message]
+    removed_count: int
+    summary: str | None
+    tokens_before: int
+    tokens_after: int
+    passes: tuple[Pass, ...] = ()
+    summarizer_error: str | None = None
+
+
+class SummarizingCompactor:
+    """Shortens old results, folds the oldest turns into a summary, and carries exact facts through it.
+
+    Leading system messages, the `anchor` messages after them, exchanges with a `pinned` message and the
+    newest exchange stay. A view past its budget is brought down to `target`, a share of the room that the
+    anchored and pinned messages leave. `summarizer` is given about `summarizer_budget` tokens at a time.
+    """
+
+    def __init__(
+        self,
+        normal_budget: int = 100_000,
+        overflow_budget: int | None = None,
+        anchor: int = 1,
+        target: float = 0.6,
+        summarizer: Summarizer | None = None,
+        count_tokens: CountTokens | None = None,
+        summarizer_budget: int = 30_000,
+        pinned: Callable[[Message], bool] | None = None,
+    ) -> None:
+        self.normal_budget = _at_least(1, "normal_budget", normal_budget)
+        if overflow_budget is None:
+            overflow_budget = max(1, normal_budget // 2)
+        self.overflow_budget = _at_least(1, "overflow_budget", overflow_budget)
+        self.anchor = _at_least(0, "anchor", anchor)
+        self.summarizer_budget = _at_least(1, "summarizer_budget", summarizer_budget)
+        if not isinstance(target, int | float) or not 0 < target <= 1:
+            raise InvalidValue(f"target must be above 0 and at most 1, not {brief(target)}")
+        for name, given in {"summarizer": summarizer, "count_tokens": count_tokens, "pinned": pinned}.items():
+            if given is not None and not callable(given):
+                raise InvalidValue(f"{name} must be a function, not {brief(given)}")
+        self.target = target
+        self.summarizer = summarizer
+        self.count_tokens = count_tokens or estimate_tokens
+        self.pinned = pinned
+        self._summary: str | None = None
+
+    def set_summary(self, summary: str) -> None:
+        """Use this text, and not the summariser, the next time that turns are folded."""
+        if not isinstance(summary, str) or not summary.strip():
+            raise InvalidValue(f"a summary must be some text, not {brief(summary)}")
+        self._summary = summary
+
+    def clear_summary(self) -> None:
+        """Forget the text given to `set_summary`."""
+        self._summary = None
+
+    def has_summary(self) -> bool:
+        """Whether a text given to `set_summary` is still to be used."""
+        return self._summary is not None
+
+    def count(self, messages: Iterable[Message]) -> int:
+        """The tokens of a view, as they are counted against the budget."""
+        return view_tokens(messages, self.count_tokens)
+
+    async def compact(self, messages: Iterable[Message], *, overflow: bool = False) -> CompactionResult:
+        """Compact a plain list, which is not changed. Positions in stubs and the summary are its indexes."""
+        if not isinstance(messages, Iterable):
+            raise InvalidValue(f"messages must be a list of Message, not {brief(messages)}")
+        placed: list[Message] = []
+        previous = None
+        for index, message in enumerate(messages):
+            if not isinstance(message, Message):
+                raise InvalidValue(f"messages[{index}] is not a Message: {brief(message)}")
+            if previous is None and _is_summary(message):
+                previous = Compaction(message.text, index, index + 1)
+            placed.append(replace(message, position=index))
+        return await self._run(placed, None, previous, (), overflow, None)
+
+    def compact_sync(self, messages: Iterable[Message], *, overflow: bool = False) -> CompactionResult:
+        """`compact`, for code that is not async."""
+        return portal.call(functools.partial(self.compact, messages, overflow=overflow))
+
+    async def _compact(
+        self,
+        messages: list[Message],
+        previous: Compaction | None,
+        pins: Collection[int],
+        *,
+        overflow: bool,
+        commit: Callable[[Compaction], Awaitable[object]] | None,
+    ) -> CompactionResult:
+        """Compact a session's messages, and hand the entry to `commit` if anything had to be done."""
+        return await self._run(messages, previous, previous, pins, overflow, commit)
+
+    async def _run(
+        self,
+        messages: list[Message],
+        to_apply: Compaction | None,
+        previous: Compaction | None,
+        pins: Collection[int],
+        overflow: bool,
+        commit: Callable[[Compaction], Awaitable[object]] | None,
+    ) -> CompactionResult:
+        budget = self.overflow_budget if overflow else self.normal_budget
+        count = functools.lru_cache(4096)(self.count_tokens)
+        handed_in = self._summary
+
+        def measure(compaction: Compaction | None) -> tuple[list[Message], int]:
+            view = compacted_view(messages, compaction).messages
+            return view, view_tokens(view, count)
+
+        def lay_out() -> Plan:
+            chosen = [position_of(each) for each in messages if self.pinned and self.pinned(each)]
+            plan = Plan(messages, previous, [*pins, *chosen], self.anchor, count)
+            plan.lay_out(budget, self.target, written=bool(handed_in or self.summarizer))
+            return plan
+
+        view, before = await to_thread.run_sync(measure, to_apply)
+        if before <= budget:
+            return CompactionResult(view, 0, None, before, before)
+        plan = await to_thread.run_sync(lay_out)
+        summary, method, error = await self._summarize(plan, handed_in)
+        entry = await to_thread.run_sync(plan.entry, summary)
+        view, after = await to_thread.run_sync(measure, entry)
+        if commit:
+            await commit(replace(entry, tokens_before=before, tokens_after=after))
+        if method == "summary" and self._summary is handed_in:
+            self._summary = None
+        passes: list[Pass] = ["stubs"] if entry.stubs or not method else []
+        passes += [method] if method else []
+        passes += ["facts"] if plan.shows_facts else []
+        return CompactionResult(
+            view, entry.removed_count, entry.summary or None, before, after, tuple(passes), error
+        )
+
+    async def _summarize(self, plan: Plan, handed_in: str | None) -> tuple[str, Pass | None, str | None]:
+        """The written summary, the pass that folding took, and the summariser's error."""
+        earlier = plan.earlier.summary
+        if not plan.folded:
+            return earlier, None, None
+        if handed_in:  # First, so that the older text is what gets cut.
+            return f"{handed_in}\n{earlier}".strip(), "summary", None
+        if self.summarizer is None or plan.summary_tokens < 1:
+            return earlier, "extractive", None
+        try:
+            summary = await summarize(
+                self.summarizer,
+                plan.folded,
+                earlier,
+                max_tokens=plan.summary_tokens,
+                chunk_tokens=self.summarizer_budget,
+                count_tokens=self.count_tokens,
+            )
+        except Exception as error:  # The agent must go on, whatever became of the summariser.
+            return earlier, "extractive", f"{type(error).__name__}: {error}"
+        return summary, "summary", None
+
+
+def _is_summary(message: Message) -> bool:
+    return message.role == "user" and not message.tool_results and is_digest(message.text)
+
+
+def _at_least(least: int, name: str, value: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InvalidValue(f"{name} must be a whole number of at least {least}, not {brief(value)}")
+    return value

@@ -1,0 +1,209 @@
+"""Exact facts, taken from messages by rules that know no domain, and ranked by how likely they are needed."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from agentstate.compaction.tokens import arguments_text
+from agentstate.context.turns import Exchange, pair
+from agentstate.records.entries import Message
+from agentstate.records.json_text import loads
+from agentstate.records.parts import Text, ToolCall, ToolResult
+
+Kind: TypeAlias = Literal["task", "rule", "user", "assistant", "file", "error", "call", "value"]
+
+
+class Fact(NamedTuple):
+    """One line's worth of the past. `key` is what a value stood under, or what was done to a file."""
+
+    kind: Kind
+    key: str
+    text: str
+    weight: float
+
+
+MAX_FACTS = 1000
+_MAX_VALUES_PER_TEXT = 300
+_MAX_VALUE_LENGTH = 80
+_MAX_PROSE = 20_000
+# The number of newer facts of its kind at which a fact counts for half.
+_HALF_LIFE: dict[Kind, int] = {
+    "task": 1, "rule": 30, "user": 3, "assistant": 2, "file": 40, "error": 3, "call": 4, "value": 150
+}  # fmt: skip
+
+# Every repetition is bounded or cannot backtrack, so that scanning takes linear time.
+_WORD = re.compile(r"[\w@#/~.][\w@#/~.:+=%?&\\-]*+", re.ASCII)
+_IDENTIFIER = re.compile(r"\d|[A-Za-z][_@/][A-Za-z]|^[A-Z]{3,}$|\w\w\.[a-z]{1,4}$")
+_QUANTITY = re.compile(r"[\d.:,+-]{1,4}|\d+\.\d+|\d+(?:st|nd|rd|th)|\d\d?:\d\d[\d:+]*|.*\dT\d\d:.*")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
+_RULE = re.compile(
+    r"\b(?:must|never|always|only|do not|don['\u2019]t|should(?:n't| not)|avoid|make sure|ensure|remember"
+    r"|at most|at least|no more than|require[ds]?|prefer|important|constraint)\b|不要|必须|禁止|必ず",
+    re.IGNORECASE,
+)
+_FAILURE = re.compile(r'\W{0,3}(?:error|traceback|exception|fatal|failed)\b"?+(?!: ?(?:null|false))', re.I)
+_ERROR_MARKS = ("Error:", "Exception:", "FAILED ", "ERROR", "error:", "error[", "fatal:", "panic:")
+_PATH_KEY = re.compile(r"path|file", re.IGNORECASE)
+_CHANGES = re.compile(r"write|edit|creat|replac|patch|insert|delet|remov|mov|renam|sav|updat|append", re.I)
+_PATCHED = re.compile(r"^(?:\*\*\* (?:Add|Update|Delete) File: |\+\+\+ b/)(\S{1,200})", re.MULTILINE)
+
+
+def facts_of(exchange: Exchange) -> list[Fact]:
+    """The facts of one exchange, in order."""
+    facts = [fact for message in exchange.messages for fact in _said(message)]
+    results = [result for message in exchange.results for result in message.tool_results]
+    answers = pair(exchange.said, [result.call_id for result in results])
+    for number, call in enumerate(call for message in exchange.said for call in message.tool_calls):
+        facts += _done(call, results[answers[number]] if number in answers else None)
+    return facts
+
+
+def merged(facts: Iterable[Fact]) -> list[Fact]:
+    """Facts in order of their last mention, once each, and no more than `MAX_FACTS`.
+
+    A value gains weight each time that it comes up again. The first thing that the user said is the task.
+    """
+    found: dict[tuple[str, str], Fact] = {}
+    for fact in facts:
+        name = (fact.kind + (fact.key if fact.kind == "file" else ""), fact.text)
+        if (earlier := found.pop(name, None)) and fact.kind == "value":
+            low, high = sorted((earlier.weight, fact.weight))
+            fact = fact._replace(key=earlier.key or fact.key, weight=round(min(high + low / 4, 12), 2))
+        found[name] = fact
+    ordered = list(found.values())
+    best = set(ranked(ordered)[:MAX_FACTS])
+    return [fact for fact in ordered if fact in best]
+
+
+def ranked(facts: list[Fact]) -> list[Fact]:
+    """Facts given oldest first, with the most useful first. No kind, and no one key, crowds out the others."""
+    newer: Counter[tuple[str, str]] = Counter()
+    scores: dict[Fact, float] = {}
+    for fact in reversed(facts):
+        # Heavy and light facts age apart, or one noisy result would push out what the user gave.
+        group = (fact.kind, str(fact.weight >= 5))
+        scores[fact] = fact.weight / (1 + newer[group] / _HALF_LIFE[fact.kind])
+        newer[group] += 1
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+def task_of(message: Message) -> Fact:
+    """The request that a conversation opened with."""
+    return Fact("task", "", _line(message.text, 600), 100)
+
+
+def _said(message: Message) -> Iterator[Fact]:
+    text = "\n".join(part.text for part in message.parts if isinstance(part, Text))
+    if not text.strip():
+        return
+    if len(text) > _MAX_PROSE:
+        text = text[: _MAX_PROSE // 2] + "\n" + text[-_MAX_PROSE // 2 :]
+    by_model = message.role == "assistant"
+    if by_model:
+        yield Fact("assistant", "", _line(text, 240), 1.2)
+    else:
+        sentences = _SENTENCE_END.split(text)
+        rules = dict.fromkeys(sentence for sentence in sentences if _RULE.search(sentence))
+        yield from (Fact("rule", "", _line(rule, 300), 4) for rule in islice(rules, 20))
+        if rest := _line(" ".join(sentence for sentence in sentences if sentence not in rules), 300):
+            yield Fact("user", "", rest, 2.5)
+    yield from _words(text, 5 if by_model else 8)
+
+
+def _done(call: ToolCall, result: ToolResult | None) -> Iterator[Fact]:
+    arguments = list(_leaves(call.arguments))
+    text = result.text if result else ""
+    failed = result is not None and (result.is_error or bool(_FAILURE.match(text)))
+    outcome = "interrupted" if result is None else "failed" if failed else "ok"
+    if outcome == "ok" and 0 < len(text) <= 40:
+        outcome = f"ok: {_line(text, 40)}"
+    shown = ", ".join(_line(value, 60) for _, value in arguments[:3]) or _line(arguments_text(call), 60)
+    yield Fact("call", "", f"{_line(call.name, 64)}({shown.removeprefix('{}')}) -> {outcome}", 3)
+    verb = " ".join([call.name, *(value[:20] for key, value in arguments if key == "command")])
+    action = "changed" if _CHANGES.search(verb) else "read"
+    if result is None or failed:
+        action = "possibly changed" if result is None and action == "changed" else "tried"
+    for key, value in arguments:
+        if _PATH_KEY.search(key) and len(value) <= 200 and "\n" not in value and re.search(r"[./\\]", value):
+            yield Fact("file", action, value, 9 if "changed" in action else 4.5)
+            continue
+        for path in _PATCHED.findall(value)[:50]:
+            yield Fact("file", action.replace("read", "changed"), path, 9)
+        yield from _values(key, value, 6)
+    if error := _error(text) or (_line(text, 200) if failed else ""):
+        yield Fact("error", "", f"{_line(call.name, 64)}: {error}", 4.5 if failed else 2.5)
+    for key, value in _leaves(_parsed(text)):
+        yield from _values(key, value, 3)
+
+
+def _error(text: str) -> str:
+    """The last line that reports an error."""
+    at = max(text.rfind(mark) for mark in _ERROR_MARKS)
+    if at < 0:
+        return ""
+    before = text[max(0, at - 80) : at].rpartition("\n")[2]
+    return _line(before + text[at : at + 200].partition("\n")[0], 200)
+
+
+def _parsed(text: str) -> Any:
+    if text.lstrip()[:1] not in ("{", "["):
+        return text
+    try:
+        return loads(text.encode())
+    except (ValueError, RecursionError):
+        return text
+
+
+def _leaves(data: Any) -> Iterator[tuple[str, str]]:
+    """The first strings and numbers of a JSON value, each with the nearest key above it."""
+    stack: list[tuple[str, Any]] = [("", data)]
+    left = 5 * _MAX_VALUES_PER_TEXT
+    while stack and left:
+        key, value = stack.pop()
+        if isinstance(value, dict):
+            stack += reversed(value.items())
+        elif isinstance(value, list):
+            stack += ((key, item) for item in reversed(value))
+        elif value is not None and value != "" and not isinstance(value, bool):
+            left -= 1
+            yield _line(str(key), 40), str(value)
+
+
+def _values(key: str, value: str, weight: float) -> Iterator[Fact]:
+    """A short field as it is, and the identifiers in a long one."""
+    if (
+        not key
+        or len(value) > (200 if value.startswith("http") else _MAX_VALUE_LENGTH)
+        or value.count(" ") > 3
+    ):
+        yield from _words(value, weight / 2)
+    elif text := _line(value, 200):
+        if _QUANTITY.fullmatch(text):
+            weight /= 3
+        elif key.lower().endswith(("id", "ids")) or (_IDENTIFIER.search(text) and " " not in text):
+            weight *= 1.2
+        yield Fact("value", key, text, round(weight, 2))
+
+
+def _words(text: str, weight: float) -> Iterator[Fact]:
+    """The identifiers in free text. Of many, those at its two ends, and they count for less."""
+    words = dict.fromkeys(word.rstrip(".:?=-") for word in dict.fromkeys(_WORD.findall(text)))
+    found = [
+        word
+        for word in words
+        if 2 < len(word) <= 2 * _MAX_VALUE_LENGTH
+        and _IDENTIFIER.search(word)
+        and not _QUANTITY.fullmatch(word)
+    ]
+    if len(found) > _MAX_VALUES_PER_TEXT:
+        found = found[: _MAX_VALUES_PER_TEXT // 10] + found[-_MAX_VALUES_PER_TEXT // 10 :]
+        weight /= 3
+    return (Fact("value", "", word, round(weight, 2)) for word in found)
+
+
+def _line(text: str, length: int) -> str:
+    """Text on one line, so that it cannot pass for a heading of the summary."""
+    line = " ".join(text[: 4 * length].split())
+    return line if len(line) <= length else line[:length] + "..."
