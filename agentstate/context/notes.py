@@ -7,6 +7,7 @@ from agentstate.records.entries import Message
 OPENING = "[The conversation starts here.]"
 CONTINUE = "[Continue from where you left off.]"
 COMPACTED = "[Earlier turns were compacted. Continue from where you left off.]"
+FAILED = "[The tool failed.]"
 INTERRUPTED = (
     "[Interrupted: the outcome of this call is unknown. Check whether it took effect before repeating it.]"
 )

@@ -69,9 +69,7 @@ class _Builder:
         self.view = View([], [])
         self.speaker: str | None = None  # Of the last message, system messages aside.
         self._ids: dict[str, int] = {}  # Each id given out, and the last suffix that was tried on it.
-        self._interrupted: dict[
-            str, str
-        ] = {}  # The tool's name for each id that was closed for want of a result.
+        self._interrupted: dict[str, str] = {}  # The tool's name for each id that had no result.
 
     def _report(self, kind: RepairKind, message: Message | None, detail: str) -> None:
         self.view.repairs.append(Repair(kind, message.position if message else None, detail))
@@ -163,22 +161,26 @@ class _Builder:
                         new_ids[answer] = call_id
                     part = part if call_id == part.id else replace(part, id=call_id)
                 contents[-1].append(part)
-        for message, parts in zip(reversed(response), reversed(contents), strict=True):
-            while parts and is_reasoning(parts[-1]):
-                self._report("reasoning", message, "left out reasoning that led to nothing")
-                parts.pop()
-            if parts:
-                break
         kept = [
             with_parts(message, parts) for message, parts in zip(response, contents, strict=True) if parts
         ]
-        if kept and self.speaker is None:
-            self.add_note(notes.OPENING, "opened with a user turn")
-        elif kept and self.speaker == "assistant":
-            self.add_note(notes.CONTINUE, "asked the model to continue")
-        for message in kept:
-            self._emit(message)
+        # A call that was left out may have been the only sign that its neighbours were one response.
+        for turn in turns.responses(kept, answered=[0]):
+            self._add_turn(turn)
         return unanswered
+
+    def _add_turn(self, turn: list[Message]) -> None:
+        while turn and is_reasoning(turn[-1].parts[-1]):
+            last = turn.pop()
+            self._report("reasoning", last, "left out reasoning that led to nothing")
+            if parts := last.parts[:-1]:
+                turn.append(with_parts(last, parts))
+        if turn and self.speaker is None:
+            self.add_note(notes.OPENING, "opened with a user turn")
+        elif turn and self.speaker == "assistant":
+            self.add_note(notes.CONTINUE, "asked the model to continue")
+        for message in turn:
+            self._emit(message)
 
     def _unique_id(self, given: str, message: Message) -> str:
         stem = found = _ILLEGAL_IN_ID.sub("_", given[:_MAX_ID_LENGTH]) or "call"
@@ -224,7 +226,8 @@ class _Builder:
             elif name := self._interrupted.pop(part.call_id, None):
                 # Moving it up to its call would change turns that the model has already seen.
                 self._report("late_result", message, f"gave the late result of {part.call_id!r} as text")
-                kept += [Text(f"[The interrupted call of {name} has now ended, with this result:]")]
+                outcome = "error" if part.is_error else "result"
+                kept += [Text(f"[The interrupted call of {name} has now ended, with this {outcome}:]")]
                 kept += [each for each in part.parts if _fits_in_result(each)]
             else:
                 self._report(

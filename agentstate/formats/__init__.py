@@ -1,4 +1,4 @@
-"""Outside formats, one module each, with `decode` and `encode`."""
+"""Outside formats, one module each, with `decode`, `encode` and `to_request`."""
 
 from agentstate.formats import anthropic, openai_chat, openai_responses
 

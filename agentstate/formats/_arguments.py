@@ -1,6 +1,7 @@
 """Tool arguments, which OpenAI sends as text, to a dict and back to the same text."""
 
 import json
+import re
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +18,8 @@ _STYLES: dict[str, Json] = {
     "indented": {"indent": 2, "ensure_ascii": False},
     "indented_ascii": {"indent": 2},
 }
+# An escaped backslash and a whole pair are matched only to step over them.
+_LONE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 def dump(value: object, style: str = "") -> str:
@@ -32,6 +35,12 @@ def parse(text: str) -> Any:
     except (ValueError, RecursionError):
         return None
     return value
+
+
+def sendable(arguments: str | Json | None) -> str:
+    """Arguments as a request needs them: text, in which no escape stands for a lone surrogate."""
+    text = arguments if isinstance(arguments, str) else dump(arguments or {})
+    return _LONE_ESCAPE.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
 
 
 def read_call(residue: Residue, call_id: str, raw: Json, path: str) -> ToolCall:

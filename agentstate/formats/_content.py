@@ -48,9 +48,18 @@ class Blocks:
 
     def write(self, content: str | list[Part], place: str) -> str | list[Any]:
         """Content in this format, without the parts that it cannot carry in that place."""
-        if isinstance(content, str):
-            return content
-        return [block for part in content if (block := self._write_one(part, place)) is not None]
+        return content if isinstance(content, str) else self.write_parts(content, place)
+
+    def write_parts(self, parts: list[Part], place: str) -> list[Any]:
+        """Like `write`, for content that is a list."""
+        return [block for part in parts if (block := self._write_one(part, place)) is not None]
+
+    def carries(self, part: Part, place: str) -> bool:
+        """Whether the provider takes the part in that place, wherever it was found."""
+        if isinstance(part, UnknownPart):
+            is_block = isinstance(part.data, dict) and "type" in part.data
+            return is_block and part.format == self.residue.format
+        return self.fits(part, place) and self.write_block(part, place) is not None
 
     def _write_one(self, part: Part, place: str) -> Any:
         if isinstance(part, UnknownPart):
@@ -66,14 +75,24 @@ class Blocks:
         return "" if content and not written else written
 
 
-def encode_each(messages: Iterable[Message], write: Callable[[Message], list[Json]]) -> list[Json]:
-    """The items of all the messages, in order."""
-    items = []
-    for index, message in enumerate([messages] if isinstance(messages, Message) else messages):
+def checked(messages: Iterable[Message]) -> list[Message]:
+    """The messages as a list. Raises `InvalidValue` if one of them is something else."""
+    listed = [messages] if isinstance(messages, Message) else list(messages)
+    for index, message in enumerate(listed):
         if not isinstance(message, Message):
             raise InvalidValue(f"messages[{index}] is not a Message: {brief(message)}")
-        items += write(message)
-    return items
+    return listed
+
+
+def encode_each(messages: Iterable[Message], write: Callable[[Message], list[Json]]) -> list[Json]:
+    """The items of all the messages, in order."""
+    return [item for message in checked(messages) for item in write(message)]
+
+
+def is_refusal(part: UnknownPart) -> bool:
+    """Whether a part is one of OpenAI's refusals, with some text."""
+    block = part.data if isinstance(part.data, dict) else {}
+    return block.get("type") == "refusal" and isinstance(block.get("refusal"), str) and bool(block["refusal"])
 
 
 def speaker(message: Message) -> str:

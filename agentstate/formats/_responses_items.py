@@ -17,8 +17,8 @@ _BUILT_IN = {
     "local_shell_call": ("action",),
     "apply_patch_call": ("operation",),
 }
-_CALLS = ("function_call", "custom_tool_call", *_BUILT_IN)
-_OUTPUTS = tuple(f"{kind}_output" for kind in _CALLS)
+CALLS = ("function_call", "custom_tool_call", *_BUILT_IN)
+_OUTPUTS = tuple(f"{kind}_output" for kind in CALLS)
 _PARAGRAPH = "\n\n"
 
 
@@ -27,7 +27,7 @@ def read_part(raw: Json, kind: str | None, path: str) -> Part:
     if kind == "reasoning":
         thinking = _read_reasoning(raw, path)
         return RESIDUE.keep(thinking, _write_reasoning(thinking), raw)
-    if kind in _CALLS:
+    if kind in CALLS:
         call = _read_call(raw, path)
         return RESIDUE.keep(call, _write_call(call), raw)
     if kind in _OUTPUTS:
@@ -103,13 +103,14 @@ def _write_call(call: ToolCall) -> Json:
     return {"type": kind, "call_id": call.id, **body}
 
 
-def _call_id_key(kind: str) -> str:
+def call_id_key(kind: str) -> str:
+    """The key under which this kind of output names its call."""
     return "id" if kind == "local_shell_call_output" else "call_id"
 
 
 def _read_output(raw: Json, path: str) -> ToolResult:
     kind = raw["type"]
-    id_key = "call_id" if "call_id" in raw else _call_id_key(kind)
+    id_key = "call_id" if "call_id" in raw else call_id_key(kind)
     result = ToolResult(optional(raw, id_key, path, str) or "")
     if kind == "computer_call_output":
         result.content = [_read_image(field(raw, "output", path, dict), f"{path}.output")]

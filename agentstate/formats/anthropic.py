@@ -1,17 +1,19 @@
 """The `messages` of Anthropic's Messages API."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
+from agentstate.context.valid import Repair
+from agentstate.formats._anthropic_request import AnthropicRequest
 from agentstate.formats._content import Blocks, encode_each, media_type, speaker, split_url, without_none
 from agentstate.formats._reading import Json, count, field, optional, read_items, read_role, stamp
 from agentstate.formats._residue import Residue
 from agentstate.records.entries import Message, Usage
 from agentstate.records.parts import File, Image, Part, RedactedThinking, Text, Thinking, ToolCall, ToolResult
 
-__all__ = ["decode", "encode"]
+__all__ = ["decode", "encode", "to_request"]
 
 _PROVIDER = "anthropic"
 _RESIDUE = Residue("anthropic")
@@ -36,6 +38,16 @@ def encode(messages: Iterable[Message]) -> list[dict[str, Any]]:
     System messages stay in place, with the role "system".
     """
     return encode_each(messages, _write_messages)
+
+
+def to_request(
+    messages: Iterable[Message], *, on_repair: Callable[[Repair], object] | None = None
+) -> dict[str, Any]:
+    """The keyword arguments `messages`, and any `system`, for `messages.create`, valid whatever the history.
+
+    `on_repair` is called with each change that this took. The messages themselves are not changed.
+    """
+    return AnthropicRequest(_BLOCKS, encode, on_repair).build(messages)
 
 
 def _is_response(raw: Json) -> bool:

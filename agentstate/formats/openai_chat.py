@@ -1,11 +1,13 @@
 """The `messages` of OpenAI's Chat Completions API, and of servers that follow it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
+from agentstate.context.valid import Repair
 from agentstate.errors import FormatError
 from agentstate.formats import _arguments
+from agentstate.formats._chat_request import ChatRequest
 from agentstate.formats._content import (
     Blocks,
     encode_each,
@@ -39,7 +41,7 @@ from agentstate.records.parts import (
     as_parts,
 )
 
-__all__ = ["decode", "encode"]
+__all__ = ["decode", "encode", "to_request"]
 
 _RESIDUE = Residue("openai_chat")
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
@@ -59,6 +61,16 @@ def decode(data: object) -> list[Message]:
 def encode(messages: Iterable[Message]) -> list[dict[str, Any]]:
     """Chat messages: exactly what `decode` was given, or a translation of messages from elsewhere."""
     return encode_each(messages, _write_messages)
+
+
+def to_request(
+    messages: Iterable[Message], *, on_repair: Callable[[Repair], object] | None = None
+) -> dict[str, Any]:
+    """The keyword arguments `messages` for `chat.completions.create`, valid whatever the history.
+
+    `on_repair` is called with each change that this took. The messages themselves are not changed.
+    """
+    return ChatRequest(_BLOCKS, encode, on_repair).build(messages)
 
 
 def _read_completion(raw: Json, path: str) -> Message:

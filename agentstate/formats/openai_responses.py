@@ -1,9 +1,10 @@
 """The `input` and `output` items of OpenAI's Responses API. Each item is one message."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
 
+from agentstate.context.valid import Repair
 from agentstate.errors import FormatError
 from agentstate.formats._content import encode_each, speaker
 from agentstate.formats._reading import (
@@ -17,10 +18,11 @@ from agentstate.formats._reading import (
     stamp,
 )
 from agentstate.formats._responses_items import BLOCKS, RESIDUE, read_part, write_part
+from agentstate.formats._responses_request import ResponsesRequest
 from agentstate.records.entries import Message
 from agentstate.records.parts import Part, Text, as_parts, join_text
 
-__all__ = ["decode", "encode"]
+__all__ = ["decode", "encode", "to_request"]
 
 
 def decode(data: object) -> list[Message]:
@@ -38,6 +40,16 @@ def decode(data: object) -> list[Message]:
 def encode(messages: Iterable[Message]) -> list[dict[str, Any]]:
     """Responses items: exactly what `decode` was given, or a translation of messages from elsewhere."""
     return encode_each(messages, _write_items)
+
+
+def to_request(
+    messages: Iterable[Message], *, on_repair: Callable[[Repair], object] | None = None
+) -> dict[str, Any]:
+    """The keyword arguments `input` for `responses.create`, valid whatever the history.
+
+    `on_repair` is called with each change that this took. The messages themselves are not changed.
+    """
+    return ResponsesRequest(BLOCKS, encode, on_repair).build(messages)
 
 
 def _read_response(raw: Json, path: str) -> list[Message]:
