@@ -98,13 +98,12 @@ class SummarizingCompactor:
         if not isinstance(messages, Iterable):
             raise InvalidValue(f"messages must be a list of Message, not {brief(messages)}")
         placed: list[Message] = []
-        previous = None
         for index, message in enumerate(messages):
             if not isinstance(message, Message):
                 raise InvalidValue(f"messages[{index}] is not a Message: {brief(message)}")
-            if previous is None and _is_summary(message):
-                previous = Compaction(message.text, index, index + 1)
             placed.append(replace(message, position=index))
+        earlier = next((index for index, message in enumerate(placed[:-1]) if _is_summary(message)), None)
+        previous = None if earlier is None else Compaction(placed[earlier].text, earlier, earlier + 1)
         return await self._run(placed, None, previous, (), overflow, None)
 
     def compact_sync(self, messages: Iterable[Message], *, overflow: bool = False) -> CompactionResult:
@@ -141,7 +140,11 @@ class SummarizingCompactor:
             return view, view_tokens(view, count)
 
         def lay_out() -> Plan:
-            chosen = [position_of(each) for each in messages if self.pinned and self.pinned(each)]
+            chosen = [
+                position_of(each)
+                for each in messages
+                if self.pinned and not _is_summary(each) and self.pinned(each)
+            ]
             plan = Plan(messages, previous, [*pins, *chosen], self.anchor, count)
             plan.lay_out(budget, self.target, written=bool(handed_in or self.summarizer))
             return plan

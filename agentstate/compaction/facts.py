@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from agentstate.compaction.tokens import arguments_text
+from agentstate.context import notes
 from agentstate.context.turns import Exchange, pair
 from agentstate.records.entries import Message
 from agentstate.records.json_text import loads
@@ -27,10 +28,11 @@ class Fact(NamedTuple):
 MAX_FACTS = 1000
 _MAX_VALUES_PER_TEXT = 300
 _MAX_VALUE_LENGTH = 80
+_MAX_AMOUNTS = 4
 _MAX_PROSE = 20_000
 # The number of newer facts of its kind at which a fact counts for half.
 _HALF_LIFE: dict[Kind, int] = {
-    "task": 1, "rule": 30, "user": 3, "assistant": 2, "file": 40, "error": 3, "call": 4, "value": 150
+    "task": 1, "rule": 30, "user": 3, "assistant": 2, "file": 100, "error": 3, "call": 4, "value": 150
 }  # fmt: skip
 
 # Every repetition is bounded or cannot backtrack, so that scanning takes linear time.
@@ -45,6 +47,8 @@ _RULE = re.compile(
 )
 _FAILURE = re.compile(r'\W{0,3}(?:error|traceback|exception|fatal|failed)\b"?+(?!: ?(?:null|false))', re.I)
 _ERROR_MARKS = ("Error:", "Exception:", "FAILED ", "ERROR", "error:", "error[", "fatal:", "panic:")
+_ID_KEY = re.compile(r"(?:^|[_-])(?:ids?|number|code|pid|port)$|I[dD]s?$|Number$")
+_CODE = re.compile(r"[(){};]| [=+*] ")
 _PATH_KEY = re.compile(r"path|file", re.IGNORECASE)
 _CHANGES = re.compile(r"write|edit|creat|replac|patch|insert|delet|remov|mov|renam|sav|updat|append", re.I)
 _PATCHED = re.compile(r"^(?:\*\*\* (?:Add|Update|Delete) File: |\+\+\+ b/)(\S{1,200})", re.MULTILINE)
@@ -72,13 +76,17 @@ def merged(facts: Iterable[Fact]) -> list[Fact]:
             low, high = sorted((earlier.weight, fact.weight))
             fact = fact._replace(key=earlier.key or fact.key, weight=round(min(high + low / 4, 12), 2))
         found[name] = fact
+    for fact in [fact for fact in found.values() if fact.kind == "file"]:  # A path is listed once.
+        found.pop(("value", fact.text), None)
+        if fact.key == "changed":
+            found.pop(("fileread", fact.text), None)
     ordered = list(found.values())
     best = set(ranked(ordered)[:MAX_FACTS])
     return [fact for fact in ordered if fact in best]
 
 
 def ranked(facts: list[Fact]) -> list[Fact]:
-    """Facts given oldest first, with the most useful first. No kind, and no one key, crowds out the others."""
+    """Facts given oldest first, with the most useful first. No kind crowds out the others."""
     newer: Counter[tuple[str, str]] = Counter()
     scores: dict[Fact, float] = {}
     for fact in reversed(facts):
@@ -96,7 +104,7 @@ def task_of(message: Message) -> Fact:
 
 def _said(message: Message) -> Iterator[Fact]:
     text = "\n".join(part.text for part in message.parts if isinstance(part, Text))
-    if not text.strip():
+    if not text.strip() or text in (notes.OPENING, notes.CONTINUE, notes.COMPACTED):
         return
     if len(text) > _MAX_PROSE:
         text = text[: _MAX_PROSE // 2] + "\n" + text[-_MAX_PROSE // 2 :]
@@ -113,6 +121,8 @@ def _said(message: Message) -> Iterator[Fact]:
 
 
 def _done(call: ToolCall, result: ToolResult | None) -> Iterator[Fact]:
+    if result and result.content == notes.INTERRUPTED:
+        result = None
     arguments = list(_leaves(call.arguments))
     text = result.text if result else ""
     failed = result is not None and (result.is_error or bool(_FAILURE.match(text)))
@@ -134,8 +144,17 @@ def _done(call: ToolCall, result: ToolResult | None) -> Iterator[Fact]:
         yield from _values(key, value, 6)
     if error := _error(text) or (_line(text, 200) if failed else ""):
         yield Fact("error", "", f"{_line(call.name, 64)}: {error}", 4.5 if failed else 2.5)
-    for key, value in _leaves(_parsed(text)):
-        yield from _values(key, value, 3)
+        yield from _words(error, 5)
+    fields = list(_leaves(_parsed(text)))
+    # A column of amounts means nothing away from its rows.
+    amounts = Counter(key for key, value in set(fields) if _is_amount(key, value))
+    for key, value in fields:
+        if amounts[key] <= _MAX_AMOUNTS or not _is_amount(key, value):
+            yield from _values(key, value, 3)
+
+
+def _is_amount(key: str, value: str) -> bool:
+    return len(value) <= _MAX_VALUE_LENGTH and bool(_QUANTITY.fullmatch(value)) and not _ID_KEY.search(key)
 
 
 def _error(text: str) -> str:
@@ -180,9 +199,9 @@ def _values(key: str, value: str, weight: float) -> Iterator[Fact]:
     ):
         yield from _words(value, weight / 2)
     elif text := _line(value, 200):
-        if _QUANTITY.fullmatch(text):
+        if _is_amount(key, text) or _CODE.search(text):
             weight /= 3
-        elif key.lower().endswith(("id", "ids")) or (_IDENTIFIER.search(text) and " " not in text):
+        elif _ID_KEY.search(key) or (_IDENTIFIER.search(text) and " " not in text):
             weight *= 1.2
         yield Fact("value", key, text, round(weight, 2))
 

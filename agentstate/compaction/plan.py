@@ -1,12 +1,11 @@
 """Deciding what to shorten and what to fold. Nothing here waits, writes or calls a model."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
 
 from msgspec.structs import replace
 
 from agentstate.compaction import facts
+from agentstate.compaction.blocks import Block, blocks_of
 from agentstate.compaction.digest import Digest
 from agentstate.compaction.stubs import stubs_for
 from agentstate.compaction.tokens import (
@@ -14,40 +13,17 @@ from agentstate.compaction.tokens import (
     CountTokens,
     arguments_text,
     largest,
-    part_tokens,
     view_tokens,
 )
-from agentstate.context import notes
 from agentstate.context.compacted import compacted_view
-from agentstate.context.turns import Exchange, exchanges
-from agentstate.context.valid import is_reasoning
 from agentstate.errors import BudgetTooSmall
-from agentstate.records.entries import Compaction, Message, Stub
-from agentstate.store.views import position_of
+from agentstate.records.entries import Compaction, Message
 
 _STUB_LENGTH = 120
 _LARGE_TOKENS = 100  # What a stub must save to be worth the loss.
+_REMEMBERED_LENGTH = 8000  # Of a summary that is passed on even if one crowded view has no room for it.
 _DIGEST_SHARE = 0.3
 _SMALL_DIGEST = 1000  # In a small room, facts are worth more than old turns, up to this many tokens.
-
-
-@dataclass(eq=False)
-class _Block:
-    """An exchange, and what becomes of it."""
-
-    exchange: Exchange
-    anchored: bool = False
-    pinned: bool = False
-    folded: bool = False
-    stubs: list[Stub] = field(default_factory=list)
-
-    @cached_property
-    def positions(self) -> list[int]:
-        return [position_of(message) for message in self.exchange.messages]
-
-    @cached_property
-    def facts(self) -> list[facts.Fact]:
-        return facts.facts_of(self.exchange)
 
 
 class Plan:
@@ -65,7 +41,7 @@ class Plan:
         self._previous = previous = previous or Compaction()
         self._was_stubbed = {stub.position for stub in previous.stubs}
         self.earlier = Digest.of(previous.memory, previous.summary)
-        self._blocks = _blocks(messages, previous, set(pins), anchor)
+        self._blocks = blocks_of(messages, previous, set(pins), anchor)
         spoken = [at for at, block in enumerate(self._blocks) if block.exchange.messages[0].role != "system"]
         self._newest = self._blocks[spoken[-1] :] if spoken else []
         older = self._blocks[: len(self._blocks) - len(self._newest)]
@@ -82,15 +58,22 @@ class Plan:
 
     def lay_out(self, budget: int, target: float, *, written: bool) -> None:
         """Choose the stubs and the span to fold. `written` leaves room for a written summary."""
+        self._lay_out(budget, target, written=False)
+        if written and self.folded:
+            self._lay_out(budget, target, written=True)
+
+    def _lay_out(self, budget: int, target: float, *, written: bool) -> None:
+        for block in self._blocks:
+            block.stubs = []
         for block in self._free:
             block.folded = True
         # What was shortened while it was the newest may be too large ever to be shown whole.
         cuttable = [block for block in self._held if self._was_stubbed.intersection(block.positions)]
-        fixed = sum(self._size(block) for block in self._held if block not in cuttable)
+        fixed = sum(block.size(self._count) for block in self._held if block not in cuttable)
         room = max(0, int((budget - fixed) * target))
         share = max(int(room * _DIGEST_SHARE), min(_SMALL_DIGEST, room * 3 // 4))
         everything = Digest(self.earlier.summary, self._facts([*self._free, *self._newest]))
-        if not (written and self._free):
+        if not written:
             share = min(share, self._count(everything.render(0, 0)))
         least = self._fit(cuttable + self._newest, budget, fixed, room, share)
         self._limit = min(budget, max(fixed + room, least + share))
@@ -106,7 +89,7 @@ class Plan:
         fits(largest(len(shown), fits))
         self.summary_tokens = min(share, self._limit - self._bare_tokens()) * 3 // 5
 
-    def _fit(self, blocks: list[_Block], budget: int, fixed: int, room: int, share: int) -> int:
+    def _fit(self, blocks: list[Block], budget: int, fixed: int, room: int, share: int) -> int:
         """Shorten blocks that must stay, if they have to be. Returns the tokens of the smallest view."""
         whole = self._bare_tokens()
         has_results = any(block.exchange.results for block in blocks)
@@ -133,23 +116,20 @@ class Plan:
 
     def _keep_recent(self, room: int) -> None:
         """Bring back the latest exchanges that fit, with stubs in all but the very latest."""
-        candidates = [
-            block
-            for block in reversed(self._free)
-            if block.positions[0] >= self._previous.end or block.positions[0] < self._previous.start
-        ]
+        start, end = self._previous.start, self._previous.end
+        candidates = [block for block in reversed(self._free) if start >= end or block.positions[0] >= end]
         sizes = []
         for block in candidates:
-            whole = self._size(block)
+            whole = block.size(self._count)
             block.stubs = stubs_for(block.exchange.messages, _STUB_LENGTH, speech=False)
-            if whole - self._size(block) < _LARGE_TOKENS:
+            if whole - block.size(self._count) < _LARGE_TOKENS:
                 block.stubs = []
-            sizes.append((whole, self._size(block)))
+            sizes.append((whole, block.size(self._count)))
         spare = room - sum(short for _, short in sizes)
         if spare < 0:  # Something is folded anyway, so recent results are worth more than old stubs.
             spare = room // 2
         for block, (whole, short) in zip(candidates, sizes, strict=True):
-            if short > room or block.positions[0] < self._previous.start < self._previous.end:
+            if short > room:
                 break
             spare -= whole - short
             if spare >= 0 and whole <= room and not self._was_stubbed.intersection(block.positions):
@@ -185,22 +165,29 @@ class Plan:
             if fact not in shown_calls
             and (fact.kind == "file" or fact.text.removesuffix("...") not in visible)
         ]
-        best = facts.ranked(missing)
+        # One long line must not keep out many short ones. With nothing but anchors, a note would displace them.
+        best = [
+            fact
+            for fact in facts.ranked(missing)
+            if self._count(fact.text) <= room * (0.8 if fact.kind == "task" else 0.3)
+        ]
+        if not entry.summary and self._blocks[-1].anchored:
+            best = []
         for_summary = max(room * 2 // 3, room - self._count(render("", best)))
         length = largest(len(summary), lambda n: self._count(render(_start(summary, n), [])) <= for_summary)
-        summary = _start(summary, length)
+        remembered, summary = _start(summary, max(length, _REMEMBERED_LENGTH)), _start(summary, length)
         number = largest(len(best), lambda n: self._count(render(summary, best[:n])) <= room)
         text = render(summary, best[:number]) if number or summary or entry.summary else ""
         self.shows_facts = number > 0
         # Stubbed messages are read again next time, so only the facts of folded ones are passed on.
-        memory = Digest(summary, self._facts(block for block in self._free if block.folded)).to_memory()
+        memory = Digest(remembered, self._facts(block for block in self._free if block.folded)).to_memory()
         return replace(entry, summary=text, memory=memory, removed_count=len(self.folded))
 
-    def _facts(self, blocks: Iterable[_Block]) -> list[facts.Fact]:
+    def _facts(self, blocks: Iterable[Block]) -> list[facts.Fact]:
         found = list(self.earlier.facts)
         opening = next((block for block in self._blocks if block.exchange.messages[0].role == "user"), None)
         for block in blocks:
-            if block is opening and self._previous.start >= self._previous.end:
+            if block is opening and not any(fact.kind == "task" for fact in found):
                 found.append(facts.task_of(block.exchange.messages[0]))
                 found += [fact for fact in block.facts if fact.kind != "user"]
             else:
@@ -229,39 +216,6 @@ class Plan:
 
     def _bare_tokens(self) -> int:
         return view_tokens(self._view(self._bare()), self._count)
-
-    def _size(self, block: _Block) -> int:
-        stubs = {(stub.position, stub.index): stub.part for stub in block.stubs}
-        size = 0
-        for message in block.exchange.messages:
-            parts = (
-                stubs.get((position_of(message), index), part) for index, part in enumerate(message.parts)
-            )
-            size += MESSAGE_TOKENS + sum(
-                part_tokens(part, self._count) for part in parts if not is_reasoning(part)
-            )
-        unanswered = sum(len(each.tool_calls) - len(each.tool_results) for each in block.exchange.messages)
-        return size + max(0, unanswered) * (MESSAGE_TOKENS + self._count(notes.INTERRUPTED))
-
-
-def _blocks(messages: list[Message], previous: Compaction, pins: set[int], anchor: int) -> list[_Block]:
-    """The exchanges that are in view or pinned. None reaches across an edge of the earlier summary."""
-    start, end = (previous.start, previous.end) if previous.start < previous.end else (0, 0)
-    before = [message for message in messages if position_of(message) < start]
-    within = [message for message in messages if start <= position_of(message) < end]
-    after = [message for message in messages if position_of(message) >= end]
-    kept = pins.union(previous.kept)
-    blocks = [_Block(exchange) for exchange in exchanges(before)]
-    head = len(blocks) if start < end else len(messages)
-    blocks += [block for block in map(_Block, exchanges(within)) if kept.intersection(block.positions)]
-    blocks += map(_Block, exchanges(after))
-    left, leading = anchor, True
-    for index, block in enumerate(blocks):
-        leading = leading and block.exchange.messages[0].role == "system"
-        block.anchored = index < head and (leading or left > 0)
-        block.pinned = not pins.isdisjoint(block.positions)
-        left -= 0 if leading else len(block.positions)
-    return blocks
 
 
 def _start(text: str, length: int) -> str:

@@ -51,7 +51,7 @@ def _cut(text: str, length: int, position: int) -> str:
     if len(text) <= length + _POINTER_LENGTH:
         return text
     end = length // 3
-    pointer = f"[... {len(text) - length} characters left out: see position {position}]"
+    pointer = f"[... {len(text) - length:,} characters left out: see position {position}]"
     return text[: length - end] + pointer + text[len(text) - end :]
 
 
