@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from agentstate.records.entries import Message
-from agentstate.records.parts import Text, ToolCall
+from agentstate.records.parts import Text, ToolCall, UnknownPart
 
 
 @dataclass
@@ -92,7 +92,7 @@ def _is_new(before: Message, message: Message, after_calls: bool) -> bool:
         return False
     if after_calls:
         return True
-    has_spoken = any(isinstance(part, Text) for part in before.parts)
+    has_spoken = any(isinstance(part, Text | UnknownPart) for part in before.parts)
     return has_spoken and not all(isinstance(part, ToolCall) for part in message.parts)
 
 

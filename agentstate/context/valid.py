@@ -93,7 +93,8 @@ class _Builder:
                 self._report("content", message, f"left out an empty {message.role} turn")
             elif message.role == "assistant" and message.tool_results:
                 self._report("content", message, "moved results out of an assistant turn")
-                if own := [part for part in parts if not isinstance(part, ToolResult)]:
+                own: list[Part] = [part for part in parts if not isinstance(part, ToolResult)]
+                if own:
                     yield with_parts(message, own)
                 results: list[Part] = [part for part in parts if isinstance(part, ToolResult)]
                 yield Message("tool", results, timestamp=message.timestamp, position=message.position)

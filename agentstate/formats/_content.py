@@ -77,7 +77,7 @@ class Blocks:
 
 def checked(messages: Iterable[Message]) -> list[Message]:
     """The messages as a list. Raises `InvalidValue` if one of them is something else."""
-    listed = [messages] if isinstance(messages, Message) else list(messages)
+    listed: list[Message] = [messages] if isinstance(messages, Message) else list(messages)
     for index, message in enumerate(listed):
         if not isinstance(message, Message):
             raise InvalidValue(f"messages[{index}] is not a Message: {brief(message)}")

@@ -85,10 +85,11 @@ def test_nothing_changes_before_a_users_turn(history, more):
 
 
 @examples
-@given(histories, st.sampled_from(IDS))
-def test_what_the_model_was_sent_stays_when_it_answers(history, call_id):
-    """Even the made-up turns stay, as the reply is an answer to them."""
-    answer = [Message.assistant("Hm", ToolCall(f"new{call_id}", "f")), Message.tool(f"new{call_id}", "ok")]
+@given(histories, st.sampled_from([Text("Done"), ToolCall("open", "f")]))
+def test_what_the_model_was_sent_stays_when_it_answers(history, last):
+    """After a whole turn even the made-up turns stay, as the reply is an answer to them."""
+    history = [*history, Message.assistant(last)]
+    answer = [Message.assistant("Hm", ToolCall("new", "f")), Message.tool("new", "ok")]
     for name in FORMATS:
         earlier = units(name, history)
         assert units(name, history + answer)[: len(earlier)] == earlier
