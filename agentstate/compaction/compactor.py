@@ -12,6 +12,7 @@ from agentstate.compaction.digest import is_digest
 from agentstate.compaction.plan import Plan
 from agentstate.compaction.summaries import Summarizer, summarize
 from agentstate.compaction.tokens import CountTokens, estimate_tokens, view_tokens
+from agentstate.context import notes
 from agentstate.context.compacted import compacted_view
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
@@ -20,6 +21,7 @@ from agentstate.store import portal
 from agentstate.store.views import position_of
 
 Pass: TypeAlias = Literal["stubs", "summary", "extractive", "facts"]
+_MEMORY = "agentstate.compaction"
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,11 @@ class SummarizingCompactor:
                 raise InvalidValue(f"messages[{index}] is not a Message: {brief(message)}")
             placed.append(replace(message, position=index))
         earlier = next((index for index, message in enumerate(placed[:-1]) if _is_summary(message)), None)
-        previous = None if earlier is None else Compaction(placed[earlier].text, earlier, earlier + 1)
-        return await self._run(placed, None, previous, (), overflow, None)
+        previous = None
+        if earlier is not None:
+            memory = (placed[earlier].metadata or {}).get(_MEMORY)
+            previous = Compaction(placed[earlier].text, earlier, earlier + 1, memory=memory)
+        return await self._run(placed, previous, (), overflow, None, is_view=True)
 
     def compact_sync(self, messages: Iterable[Message], *, overflow: bool = False) -> CompactionResult:
         """`compact`, for code that is not async."""
@@ -120,17 +125,19 @@ class SummarizingCompactor:
         commit: Callable[[Compaction], Awaitable[object]] | None,
     ) -> CompactionResult:
         """Compact a session's messages, and hand the entry to `commit` if anything had to be done."""
-        return await self._run(messages, previous, previous, pins, overflow, commit)
+        return await self._run(messages, previous, pins, overflow, commit, is_view=False)
 
     async def _run(
         self,
         messages: list[Message],
-        to_apply: Compaction | None,
         previous: Compaction | None,
         pins: Collection[int],
         overflow: bool,
         commit: Callable[[Compaction], Awaitable[object]] | None,
+        *,
+        is_view: bool,
     ) -> CompactionResult:
+        """With `is_view`, the messages are no originals: they already show the work of `previous`."""
         budget = self.overflow_budget if overflow else self.normal_budget
         count = functools.lru_cache(4096)(self.count_tokens)
         handed_in = self._summary
@@ -149,13 +156,17 @@ class SummarizingCompactor:
             plan.lay_out(budget, self.target, written=bool(handed_in or self.summarizer))
             return plan
 
-        view, before = await to_thread.run_sync(measure, to_apply)
+        view, before = await to_thread.run_sync(measure, None if is_view else previous)
         if before <= budget:
             return CompactionResult(view, 0, None, before, before)
         plan = await to_thread.run_sync(lay_out)
         summary, method, error = await self._summarize(plan, handed_in)
         entry = await to_thread.run_sync(plan.entry, summary)
         view, after = await to_thread.run_sync(measure, entry)
+        if is_view:  # A list has no entry to hold the facts that found no room, so its summary does.
+            metadata = {_MEMORY: plan.digest.to_memory()}
+            note = notes.note(entry.summary)
+            view = [replace(each, metadata=metadata) if each == note else each for each in view]
         if commit:
             await commit(replace(entry, tokens_before=before, tokens_after=after))
         if method == "summary" and self._summary is handed_in:

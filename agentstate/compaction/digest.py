@@ -35,11 +35,12 @@ class Digest(NamedTuple):
         return {"summary": self.summary, "facts": [list(fact) for fact in self.facts]}
 
     @classmethod
-    def of(cls, memory: dict[str, Any] | None, text: str) -> Self:
+    def of(cls, memory: object, text: str) -> Self:
         """From an earlier compaction's memory, or from its text if it has no memory that can be read."""
         try:
+            fields = msgspec.convert(memory, dict[str, Any])
             summary, facts = msgspec.convert(
-                [(memory or {}).get(key) for key in ("summary", "facts")], tuple[str, list[Fact]]
+                [fields.get("summary"), fields.get("facts")], tuple[str, list[Fact]]
             )
         except msgspec.ValidationError:
             return cls(*_parse(text))

@@ -28,6 +28,7 @@ class Fact(NamedTuple):
 MAX_FACTS = 1000
 _MAX_VALUES_PER_TEXT = 300
 _MAX_VALUE_LENGTH = 80
+_MAX_STRAY_WORDS = 200  # Identifiers that only the free text of results has mentioned.
 _MAX_AMOUNTS = 4
 _MAX_PROSE = 20_000
 # The number of newer facts of its kind at which a fact counts for half.
@@ -51,6 +52,7 @@ _ID_KEY = re.compile(r"(?:^|[_-])(?:ids?|number|code|pid|port)$|I[dD]s?$|Number$
 _CODE = re.compile(r"[(){};]| [=+*] ")
 _PATH_KEY = re.compile(r"path|file", re.IGNORECASE)
 _CHANGES = re.compile(r"write|edit|creat|replac|patch|insert|delet|remov|mov|renam|sav|updat|append", re.I)
+_READS = re.compile(r"read|view|open|grep|search", re.IGNORECASE)
 _PATCHED = re.compile(r"^(?:\*\*\* (?:Add|Update|Delete) File: |\+\+\+ b/)(\S{1,200})", re.MULTILINE)
 
 
@@ -80,6 +82,11 @@ def merged(facts: Iterable[Fact]) -> list[Fact]:
         found.pop(("value", fact.text), None)
         if fact.key == "changed":
             found.pop(("fileread", fact.text), None)
+    stray = [
+        name for name, fact in found.items() if fact.kind == "value" and not fact.key and fact.weight < 3
+    ]
+    for name in stray[:-_MAX_STRAY_WORDS]:
+        del found[name]
     ordered = list(found.values())
     best = set(ranked(ordered)[:MAX_FACTS])
     return [fact for fact in ordered if fact in best]
@@ -127,7 +134,11 @@ def _done(call: ToolCall, result: ToolResult | None) -> Iterator[Fact]:
     text = result.text if result else ""
     failed = result is not None and (result.is_error or bool(_FAILURE.match(text)))
     outcome = "interrupted" if result is None else "failed" if failed else "ok"
-    if outcome == "ok" and 0 < len(text) <= 40:
+    # A file that was read may well speak of errors.
+    error = (_error(text) or _line(text, 200)) if failed else "" if _READS.search(call.name) else _error(text)
+    if error and not failed:
+        outcome = "errors in its output"
+    elif outcome == "ok" and 0 < len(text) <= 40:
         outcome = f"ok: {_line(text, 40)}"
     shown = ", ".join(_line(value, 60) for _, value in arguments[:3]) or _line(arguments_text(call), 60)
     yield Fact("call", "", f"{_line(call.name, 64)}({shown.removeprefix('{}')}) -> {outcome}", 3)
@@ -142,7 +153,7 @@ def _done(call: ToolCall, result: ToolResult | None) -> Iterator[Fact]:
         for path in _PATCHED.findall(value)[:50]:
             yield Fact("file", action.replace("read", "changed"), path, 9)
         yield from _values(key, value, 6)
-    if error := _error(text) or (_line(text, 200) if failed else ""):
+    if error:
         yield Fact("error", "", f"{_line(call.name, 64)}: {error}", 4.5 if failed else 2.5)
         yield from _words(error, 5)
     fields = list(_leaves(_parsed(text)))

@@ -50,6 +50,7 @@ class Plan:
         self._limit = 0
         self.summary_tokens = 0
         self.shows_facts = False
+        self.digest = self.earlier  # After `entry`: all that is known of what was folded or shortened.
 
     @property
     def folded(self) -> list[Message]:
@@ -179,6 +180,7 @@ class Plan:
         number = largest(len(best), lambda n: self._count(render(summary, best[:n])) <= room)
         text = render(summary, best[:number]) if number or summary or entry.summary else ""
         self.shows_facts = number > 0
+        self.digest = Digest(remembered, known)
         # Stubbed messages are read again next time, so only the facts of folded ones are passed on.
         memory = Digest(remembered, self._facts(block for block in self._free if block.folded)).to_memory()
         return replace(entry, summary=text, memory=memory, removed_count=len(self.folded))

@@ -40,9 +40,9 @@ _CONTROLS = "".join(chr(code) for code in range(32) if chr(code) not in "\n\r")
 # In text reduced to classes, each pattern is a place where a tokenizer starts a new token or so.
 _COSTS: list[tuple[bytes, dict[bytes, float]]] = [
     (_table(a=string.ascii_letters), {b" a": 1, b"a" * 8: 1}),
-    (_table(a=string.ascii_lowercase, A=string.ascii_uppercase), {b"aA": 1.5, b"AA": 0.8}),
+    (_table(a=string.ascii_lowercase, A=string.ascii_uppercase), {b"aA": 1.75, b"AA": 0.8}),
     (_table(c=_CONSONANTS), {b"ccc": 0.7, b"cccc": 2}),
-    (_table(d=string.digits, s=" "), {b" d": 1, b"sd": 2, b"ddd": 0.8}),
+    (_table(d=string.digits, s=" "), {b" d": 1, b"sd": 2, b"ddd": 1}),
     (_table(p=string.punctuation), {b" p": 1, b"ppp": 1}),
     (_table(n="\n\r", c=_CONTROLS), {b" n": 1, b"c": 1}),
 ]

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -7,9 +8,12 @@ from agentstate.compaction.compactor import SummarizingCompactor
 from agentstate.context.compacted import compacted_view
 from agentstate.context.valid import valid_view
 from agentstate.errors import BudgetTooSmall, InvalidValue
+from agentstate.formats import openai_chat
 from agentstate.records.entries import Message
 from agentstate.records.json_text import dumps
 from agentstate.records.parts import Image, Thinking, ToolCall
+from benchmarks.coding import coding_session
+from benchmarks.retention import recorded, repeated
 
 pytestmark = pytest.mark.anyio
 TASK = "Fix the invoice export."
@@ -83,7 +87,8 @@ async def test_a_budget_that_cannot_be_met_is_an_error():
             await compactor.compact(messages)
 
 
-async def test_a_list_compacted_again_and_again_keeps_one_summary_and_its_facts():
+@pytest.mark.parametrize("text_only", [False, True])
+async def test_a_list_compacted_again_and_again_keeps_one_summary_and_its_facts(text_only):
     prompts = []
 
     def scripted(prompt):
@@ -94,7 +99,7 @@ async def test_a_list_compacted_again_and_again_keeps_one_summary_and_its_facts(
     messages = [*chat(0), Message.user("Never push to main."), *work("a", '{"order_id": "ORD-7731"}')]
     for round in range(1, 6):
         result = await compactor.compact(messages + chat(30, round * 100))
-        messages = result.messages
+        messages = [replace(each, metadata=None) if text_only else each for each in result.messages]
     assert "Notes number 4." in prompts[4]
     assert text(result).count("[Summary of") == 1
     assert all(each in result.summary for each in (TASK, "Never push", "order_id: ORD-7731", "number 5."))
@@ -180,3 +185,15 @@ async def test_any_log_compacted_repeatedly_stays_valid_pinned_and_within_budget
         assert all(message in result.messages for message in pinned)
         assert TASK in text(result)
     assert len(entries) > 1
+
+
+def test_a_coding_session_keeps_what_its_calls_go_back_to():
+    kept = repeated(coding_session(200), 6000, lambda text: len(text) // 4)
+    assert kept["compactor runs"] > 5
+    assert kept["compactor"] >= 0.95 * kept["values"] > kept["sliding window"]
+
+
+def test_recorded_runs_keep_the_values_that_their_calls_use(shared_data):
+    runs = json.loads((shared_data / "data/tau-bench/airline.json").read_bytes())
+    kept = recorded([openai_chat.decode(run["traj"]) for run in runs], lambda text: len(text) // 4)
+    assert kept["compactor"] >= 0.95 * kept["values"] > kept["masking"]
