@@ -94,7 +94,7 @@ class Plan:
         """Shorten blocks that must stay, if they have to be. Returns the tokens of the smallest view."""
         whole = self._bare_tokens()
         has_results = any(block.exchange.results for block in blocks)
-        if whole <= (max(budget - share, (budget + fixed) // 2) if has_results else budget):
+        if whole <= (max(budget - share, (budget + min(fixed, budget)) // 2) if has_results else budget):
             return whole
 
         def cut_to(length: int) -> int:
