@@ -1,7 +1,12 @@
 """Durable state for LLM agents: sessions, checkpoints, pause and resume, search and compaction."""
 
+from agentstate.compaction.compactor import CompactionResult, SummarizingCompactor
+from agentstate.compaction.summaries import Summarizer
+from agentstate.context.tools import AgentTool
+from agentstate.context.valid import Repair, View, valid_view
 from agentstate.errors import (
     AgentStateError,
+    BudgetTooSmall,
     CorruptSession,
     FormatError,
     InvalidValue,
@@ -22,6 +27,7 @@ from agentstate.records.entries import (
     Rewind,
     SessionEntry,
     State,
+    Stub,
     ThinkingLevelChange,
     UnknownEntry,
     Usage,
@@ -53,8 +59,11 @@ from agentstate.sync import SyncSession, SyncSessionStore
 
 __all__ = [
     "AgentStateError",
+    "AgentTool",
     "BlockingSessionStore",
+    "BudgetTooSmall",
     "Compaction",
+    "CompactionResult",
     "CorruptSession",
     "Custom",
     "File",
@@ -70,6 +79,7 @@ __all__ = [
     "ModelChange",
     "Part",
     "RedactedThinking",
+    "Repair",
     "Rewind",
     "SequenceConflict",
     "Session",
@@ -82,6 +92,9 @@ __all__ = [
     "State",
     "StorageError",
     "StoreBusy",
+    "Stub",
+    "Summarizer",
+    "SummarizingCompactor",
     "SyncSession",
     "SyncSessionStore",
     "Text",
@@ -95,7 +108,9 @@ __all__ = [
     "Usage",
     "UsageTotals",
     "VersionError",
+    "View",
     "connect",
     "format_session_id",
     "now_utc",
+    "valid_view",
 ]

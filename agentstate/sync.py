@@ -4,6 +4,7 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.records.entries import SessionEntry
 from agentstate.session import Session
@@ -42,6 +43,10 @@ class SyncSession(_Front[Session]):
     append = _plain(Session.append)
     messages = _plain(Session.messages)
     entries = _plain(Session.entries)
+    context = _plain(Session.context)
+    view = _plain(Session.view)
+    compact = _plain(Session.compact)
+    pin = _plain(Session.pin)
     meta = _plain(Session.meta)
     update = _plain(Session.update)
     label = _plain(Session.label)
@@ -68,6 +73,10 @@ class SyncSession(_Front[Session]):
     ) -> "SyncSession":
         """See `Session.fork`."""
         return SyncSession(portal.call(lambda: self._target.fork(at, id=id, title=title)))
+
+    def recall_tool(self, max_chars: int = 8000) -> AgentTool:
+        """See `Session.recall_tool`."""
+        return self._target.recall_tool(max_chars)
 
     def follow(
         self, after_position: int | None = None, *, poll_interval: float = 0.05

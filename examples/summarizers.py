@@ -9,7 +9,7 @@ Neither handles errors: when a summariser fails, the compactor goes on without i
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
-from agentstate.compaction.summaries import Summarizer
+from agentstate import Summarizer
 
 
 def openai_summarizer(client: AsyncOpenAI, model: str) -> Summarizer:

@@ -4,7 +4,7 @@ The live branch is what a session goes on from: a `Rewind` entry cuts the branch
 the log had `to` entries. Views read backwards from the end, so they cost what they return.
 """
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from typing import TypeVar, cast
 
 import anyio
@@ -127,3 +127,24 @@ async def follow(
             yield entry
         if not entries:
             await anyio.sleep(poll_interval)
+
+
+async def append_derived(
+    log: SessionLog, seen: SessionMeta, entries: Sequence[SessionEntry], outdated_by: EntryTypes
+) -> SessionMeta:
+    """Append what was worked out from the log as of `seen`, whatever else has been appended since.
+
+    Raises `SequenceConflict` if the log was replaced meanwhile, or has gained an entry of the given types.
+    """
+    while True:
+        try:
+            return await log.append(seen.id, entries, seen.sequence)
+        except SequenceConflict:
+            options = LoadOptions(
+                entry_types=outdated_by, after_position=seen.entry_count - 1, last_n_entries=1
+            )
+            now, found = await load_or_empty(log, seen.id, options)
+            check_same_log(seen, now)
+            if found or now.sequence == seen.sequence:
+                raise
+            seen = now
