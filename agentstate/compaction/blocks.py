@@ -63,7 +63,7 @@ def blocks_of(messages: list[Message], previous: Compaction, pins: set[int], anc
     left, leading = anchor, True
     for index, block in enumerate(blocks):
         leading = leading and block.exchange.messages[0].role == "system"
-        block.anchored = index < head and bool(block.exchange.said) and (leading or left > 0)
+        block.anchored = index < head and (leading or left > 0)
         block.pinned = not pins.isdisjoint(block.positions)
         left -= 0 if leading or not block.exchange.said else len(block.positions)
     return blocks

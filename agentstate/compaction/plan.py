@@ -70,7 +70,9 @@ class Plan:
             block.folded = True
         # What was shortened while it was the newest may be too large ever to be shown whole.
         cuttable = [block for block in self._held if self._was_stubbed.intersection(block.positions)]
-        fixed = sum(block.size(self._count) for block in self._held if block not in cuttable)
+        fixed = sum(
+            block.size(self._count) for block in self._held if block.exchange.said and block not in cuttable
+        )
         room = max(0, int((budget - fixed) * target))
         share = max(int(room * _DIGEST_SHARE), min(_SMALL_DIGEST, room * 3 // 4))
         everything = Digest(self.earlier.summary, self._facts([*self._free, *self._newest]))
