@@ -72,3 +72,30 @@ class Unsupported(AgentStateError):
 
 class BudgetTooSmall(AgentStateError):
     """What must stay in the model's view takes more tokens than the budget. Nothing was written."""
+
+
+class RunPaused(AgentStateError):
+    """The run cannot go on until someone decides on the calls in `pending`, which are `PendingToolCall`s."""
+
+    def __init__(self, session_id: str, pending: list[Any]) -> None:
+        needs = {"needs_approval": "needs approval", "unknown": "has an unknown outcome"}
+        calls = (f"{call.tool_name!r} ({call.tool_call_id!r}) {needs[call.status]}" for call in pending)
+        super().__init__(f"session {session_id!r} is paused: {'; '.join(calls) or 'it can be resumed now'}")
+        self.session_id = session_id
+        self.pending = pending
+
+
+class SessionBusy(AgentStateError):
+    """Another run is live on the session. Nothing was written."""
+
+
+class RunSuperseded(SessionBusy):
+    """The run was taken over, abandoned or rewound, or its session deleted. It can do nothing more."""
+
+
+class SessionPaused(AgentStateError):
+    """A new prompt was refused, because the session has a paused run. Nothing was written."""
+
+
+class NotPaused(AgentStateError):
+    """There is no paused run to resume, or no such call waiting for this decision. Nothing was written."""

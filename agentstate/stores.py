@@ -1,5 +1,6 @@
 """The stores that users open: the five operations joined with the features built on them."""
 
+import builtins
 import os
 import re
 from pathlib import Path
@@ -10,10 +11,12 @@ from agentstate.backends.memory import MemoryBackend
 from agentstate.backends.sqlite.backend import SqliteBackend
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
+from agentstate.records.pause import PendingToolCall
+from agentstate.runs import paused
 from agentstate.session import Session
 from agentstate.store import checks
 from agentstate.store.blocking import BlockingLog
-from agentstate.store.log import SessionLog
+from agentstate.store.log import OnError, SessionLog
 from agentstate.store.migration import SessionMigrator
 from agentstate.store.native import NativeLog
 
@@ -26,6 +29,12 @@ class SessionStore(SessionLog):
     def session(self, id: str) -> Session:
         """A handle on a session. This does no I/O; the first write creates the session."""
         return Session(self, id)
+
+    async def pending(
+        self, *, owner: str | None = None, on_error: OnError | None = None
+    ) -> builtins.list[PendingToolCall]:
+        """The calls that wait for a person, in all sessions, the longest wait first. See `list` for `on_error`."""
+        return await paused.pending(self, owner, on_error)
 
 
 class MemorySessionStore(NativeLog, SessionStore):

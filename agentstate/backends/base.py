@@ -1,6 +1,8 @@
 """What a backend does, and the rules for a write, which all backends apply under their own lock."""
 
+import builtins
 import hashlib
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -22,10 +24,11 @@ Listing: TypeAlias = tuple[list[SessionMeta], list[AgentStateError]]
 
 
 class Row(NamedTuple):
-    """An encoded entry, and the track by which it can be found."""
+    """An encoded entry, and the track by which it can be found. A `flag` raises or lowers its session's."""
 
     track: str
     data: bytes
+    flag: bool | None = None
 
 
 class Append(msgspec.Struct):
@@ -70,6 +73,30 @@ class Outdated(VersionError):
         self.meta = meta
 
 
+class Holders(ABC):
+    """Signs of life. A token is alive from `hold` until `release`, or until its process dies.
+
+    What keeps two holders from both writing is the sequence check on the log. So a wrong answer here can
+    cost a wait or a takeover, and never a repeated effect.
+    """
+
+    def new_token(self) -> str:
+        """A name that no holder has had."""
+        return uuid.uuid4().hex
+
+    @abstractmethod
+    async def hold(self, token: str) -> None:
+        """Start giving signs of life."""
+
+    @abstractmethod
+    async def release(self, token: str) -> None:
+        """Stop giving them. This never fails, whether or not `hold` got to its end."""
+
+    @abstractmethod
+    async def is_alive(self, token: str) -> bool:
+        """Whether any process holds the token."""
+
+
 class Backend(ABC):
     """Storage for logs. Calls may come from any thread and event loop, and after a fork.
 
@@ -77,6 +104,7 @@ class Backend(ABC):
     """
 
     location: str
+    holders: Holders
 
     @abstractmethod
     async def append(self, write: Append) -> SessionMeta:
@@ -93,6 +121,10 @@ class Backend(ABC):
     @abstractmethod
     async def list(self, options: ListOptions) -> Listing:
         """A page of sessions, newest first."""
+
+    async def flagged(self, owner: str | None) -> builtins.list[str] | None:
+        """The ids of the sessions whose flag is raised, or None if the backend keeps no index of them."""
+        return None
 
     @abstractmethod
     async def delete(self, id: str) -> bool:

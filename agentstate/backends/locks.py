@@ -9,7 +9,7 @@ from agentstate.backends.workers import attempts, still_locked
 if sys.platform == "win32":
     from filelock import lock_descriptor, unlock_descriptor
 
-    def _try_lock(fd: int) -> bool:
+    def _try_lock(fd: int, *, shared: bool = False) -> bool:
         return bool(lock_descriptor(fd, blocking=False))
 
     def _unlock(fd: int) -> None:
@@ -18,9 +18,9 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    def _try_lock(fd: int) -> bool:
+    def _try_lock(fd: int, *, shared: bool = False) -> bool:
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
@@ -61,6 +61,18 @@ class FileLock:
                     _unlock(fd)
             finally:
                 os.close(fd)
+
+
+def is_locked(path: str) -> bool:
+    """Whether a `FileLock` holds a file. This creates nothing, and needs no right to write."""
+    try:
+        fd = disk.open_file(path)
+    except FileNotFoundError:
+        return False
+    try:
+        return not _try_lock(fd, shared=True)
+    finally:
+        os.close(fd)
 
 
 def _disown_in_child() -> None:

@@ -20,6 +20,7 @@ from agentstate.backends.base import (
     feed,
     key_digest,
 )
+from agentstate.backends.holders import MemoryHolders
 from agentstate.errors import SessionNotFound
 from agentstate.records.codec import META
 from agentstate.records.meta import ListOptions, SessionMeta, keep_last
@@ -41,7 +42,7 @@ class _Log:
 
     def write(self, meta: SessionMeta, rows: "list[Row]") -> SessionMeta:
         self.encoded_meta = META.encode_checked(meta)
-        for track, data in rows:
+        for track, data, _ in rows:
             self.tracks.setdefault(track, []).append(len(self.payloads))
             self.payloads.append(data)
         return self.meta
@@ -68,6 +69,7 @@ class MemoryBackend(Backend):
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
         self._floors: dict[bytes, int] = {}
+        self.holders = MemoryHolders()
         self.reset_after_fork()
         forking.reset_after_fork(self)
 

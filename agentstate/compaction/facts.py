@@ -60,7 +60,7 @@ def facts_of(exchange: Exchange) -> list[Fact]:
     """The facts of one exchange, in order."""
     facts = [fact for message in exchange.messages for fact in _said(message)]
     results = [result for message in exchange.results for result in message.tool_results]
-    answers = pair(exchange.said, [result.call_id for result in results])
+    answers = pair(exchange.said, results)
     for number, call in enumerate(call for message in exchange.said for call in message.tool_calls):
         facts += _done(call, results[answers[number]] if number in answers else None)
     return facts

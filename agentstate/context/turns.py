@@ -1,11 +1,14 @@
 """Splitting a history into turns, and pairing each call with its result."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from agentstate.records.entries import Message
-from agentstate.records.parts import Text, ToolCall, UnknownPart
+from agentstate.records.parts import Text, ToolCall, ToolResult, UnknownPart
+
+TWIN = "twin"
+"""The key in a result's `extra` for how many calls with the same id came before its own in that turn."""
 
 
 @dataclass
@@ -43,27 +46,31 @@ def exchanges(messages: Iterable[Message]) -> list[Exchange]:
     return found
 
 
-def pair(said: list[Message], result_ids: list[str]) -> dict[int, int]:
+def pair(said: list[Message], results: list[ToolResult]) -> dict[int, int]:
     """For the number of each answered call among the messages, the index of its result.
 
-    Calls that share an id take its results in order. If there are too few, the latest message has the first
-    claim, since the earlier ones were cut short.
+    Calls that share an id take its results in order, unless these say which is theirs. If there are too few,
+    the latest message has the first claim, since the earlier ones were cut short.
     """
     waiting: dict[str, list[int]] = defaultdict(list)
-    for index, call_id in enumerate(result_ids):
-        waiting[call_id].append(index)
-    claims: dict[str, deque[int]] = defaultdict(deque)
+    for index, result in enumerate(results):
+        waiting[result.call_id].append(index)
+    claims: dict[str, list[int]] = defaultdict(list)
     number = sum(len(message.tool_calls) for message in said)
     for message in reversed(said):
         number -= len(calls := message.tool_calls)
         for offset, call in enumerate(calls):
-            if len(claims[call.id]) < len(waiting[call.id]):
-                claims[call.id].append(number + offset)
-    return {
-        call: index
-        for call_id, numbers in claims.items()
-        for call, index in zip(sorted(numbers), waiting[call_id], strict=False)
-    }
+            claims[call.id].append(number + offset)
+    answers: dict[int, int] = {}
+    for call_id, numbers in claims.items():
+        indexes = waiting[call_id]
+        twins = [(results[index].extra or {}).get(TWIN, 0) for index in indexes]
+        if any(twins) and all(twin in range(len(numbers)) for twin in twins):
+            numbers.sort()
+            answers.update((numbers[twin], index) for twin, index in zip(twins, indexes, strict=True))
+        else:
+            answers.update(zip(sorted(numbers[: len(indexes)]), indexes, strict=False))
+    return answers
 
 
 def responses(said: list[Message], answered: Iterable[int]) -> Iterator[list[Message]]:

@@ -128,7 +128,7 @@ class _Builder:
                 self._add_remainder(message, message.parts)
             return
         results = [part for message in exchange.results for part in message.tool_results]
-        answers = turns.pair(exchange.said, [result.call_id for result in results])
+        answers = turns.pair(exchange.said, results)
         new_ids: dict[int, str] = {}
         number = 0
         for response in turns.responses(exchange.said, answers):

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import inspect
 
 from agentstate.errors import InvalidValue
-from agentstate.records import entries, json_text
+from agentstate.records import entries, json_text, runs
 from agentstate.records.base import Record, brief
 from agentstate.records.entries import SessionEntry, UnknownEntry
 from agentstate.records.meta import SessionMeta
@@ -33,6 +33,10 @@ ENTRY_TYPES: tuple[type[SessionEntry], ...] = (
     entries.State,
     entries.Custom,
     entries.Rewind,
+    runs.RunMark,
+    runs.ToolStep,
+    runs.StreamChunk,
+    runs.Checkpoint,
 )
 _EXACT = "_surrogates"  # An unknown field, so that the fast decoder cannot join two surrogates.
 _NATIVE = "agentstate"  # The format of an UnknownPart that a newer release wrote.

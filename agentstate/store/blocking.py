@@ -31,6 +31,7 @@ class BlockingLog(PagedLog):
         complete = getattr(store, "_keeps_every_promise", False) is True
         thread_safe = complete if thread_safe is None else thread_safe
         self._source = store
+        self._holders = getattr(store, "_holders", self._holders) if complete else self._holders
         self._settings = {
             "exclusive": exclusive,
             "pass_options": complete if pass_options is None else pass_options,

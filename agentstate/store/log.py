@@ -2,13 +2,14 @@
 
 import builtins
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any, Self, TypeAlias
 
 from msgspec import UNSET, UnsetType
 
-from agentstate.backends.base import Listing
+from agentstate.backends.base import Holders, Listing
+from agentstate.backends.holders import MachineHolders
 from agentstate.errors import AgentStateError, SequenceConflict, SessionNotFound, Unsupported
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta
@@ -20,6 +21,8 @@ MetaEdit: TypeAlias = Callable[[SessionMeta], SessionMeta]
 
 class SessionLog(ABC):
     """Five required operations, and optional ones whose defaults are built on those five."""
+
+    _holders: Holders = MachineHolders()
 
     @abstractmethod
     async def save(self, id: str, meta: SessionMeta, entries: Iterable[SessionEntry]) -> SessionMeta:
@@ -102,6 +105,10 @@ class SessionLog(ABC):
             except SequenceConflict as conflict:
                 if conflict.actual == meta.sequence:
                     raise
+
+    async def _open_run_candidates(self, owner: str | None, on_error: OnError | None) -> Sequence[str]:
+        """Ids that include those of all sessions with an open run."""
+        return [meta.id for meta in await self.list(owner=owner, on_error=on_error)]
 
     async def migrate(self, id: str) -> SessionMeta:
         """Write a session back at the version of the store's `SessionMigrator`, atomically.

@@ -13,9 +13,10 @@ from agentstate.errors import SequenceConflict, VersionError
 from agentstate.records.codec import decode_entries, encode_entry
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta, keep_last
+from agentstate.records.runs import leaves_run_open
 from agentstate.records.tracks import track_of, wanted_tracks
 from agentstate.store import checks
-from agentstate.store.log import MetaEdit, PagedLog
+from agentstate.store.log import MetaEdit, OnError, PagedLog
 from agentstate.store.migration import SessionMigrator
 
 _ENCODED_BETWEEN_YIELDS = 250
@@ -27,6 +28,7 @@ class NativeLog(PagedLog):
     def __init__(self, backend: Backend, migrator: SessionMigrator | None) -> None:
         checks.of_type(migrator, SessionMigrator, "migrator")
         self._backend = backend
+        self._holders = backend.holders
         self._migrator = migrator or SessionMigrator()
 
     def __repr__(self) -> str:
@@ -111,6 +113,11 @@ class NativeLog(PagedLog):
         require_asyncio()
         return await self._backend.list(options)
 
+    async def _open_run_candidates(self, owner: str | None, on_error: OnError | None) -> Sequence[str]:
+        require_asyncio()
+        ids = await self._backend.flagged(owner)
+        return await super()._open_run_candidates(owner, on_error) if ids is None else ids
+
     async def delete(self, id: str) -> bool:
         require_asyncio()
         checks.session_id(id)
@@ -126,5 +133,5 @@ async def _encode(entries: Iterable[SessionEntry]) -> list[Row]:
         if index and not index % _ENCODED_BETWEEN_YIELDS:
             await anyio.lowlevel.checkpoint()
         data = encode_entry(entry, f"entries[{index}]")
-        rows.append(Row(track_of(entry), data))
+        rows.append(Row(track_of(entry), data, leaves_run_open(entry)))
     return rows

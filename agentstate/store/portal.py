@@ -3,16 +3,21 @@
 import asyncio
 import concurrent.futures
 import functools
+import queue
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from anyio.from_thread import BlockingPortal
 
 from agentstate.backends import forking
+from agentstate.backends.base import Holders
+from agentstate.backends.workers import Workers
 from agentstate.errors import Unsupported
 
 T = TypeVar("T")
+
+_THREAD_NAME = "agentstate-portal"
 
 
 class _Host:
@@ -26,7 +31,7 @@ class _Host:
     def portal(self) -> BlockingPortal:
         with self._lock:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="agentstate-portal", daemon=True)
+                self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
                 self._thread.start()
         if threading.current_thread() is self._thread:
             raise Unsupported(
@@ -48,18 +53,35 @@ _hosts = [_Host()]
 forking.at_fork(after_in_child=lambda: _hosts.append(_Host()))
 
 
+Caller: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+
 def call(function: Callable[[], Awaitable[T]]) -> T:
     """Run an async function and wait for it. On Ctrl-C, cancel it and let it clean up first."""
+    return call_serving(lambda _: function())
+
+
+def call_serving(function: Callable[[Caller], Awaitable[T]]) -> T:
+    """`call`, for a function that hands plain steps back to run on the waiting thread."""
+    steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
     finished = threading.Event()
+
+    async def here(step: Callable[[], Any]) -> Any:
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        steps.put(lambda: outcome.set_result(step()))
+        return await asyncio.wrap_future(outcome)
 
     async def run() -> T:
         try:
-            return await function()
+            return await function(here)
         finally:
             finished.set()
 
     future = _hosts[-1].portal().start_task_soon(run)
+    future.add_done_callback(lambda _: steps.put(None))
     try:
+        while step := steps.get():
+            step()
         return future.result()
     except BaseException:
         if future.cancel():
@@ -77,3 +99,29 @@ async def _next_or_none(items: AsyncIterator[T]) -> tuple[T] | None:
     async for item in items:
         return (item,)
     return None
+
+
+class PortalHolders(Holders):
+    """An async store's signs of life, given from the portal's loop for a caller on any other."""
+
+    _workers = Workers(4)
+
+    def __init__(self, holders: Holders) -> None:
+        self._holders = holders
+
+    def new_token(self) -> str:
+        return self._holders.new_token()
+
+    async def _call(self, method: Callable[[str], Awaitable[T]], token: str) -> T:
+        if threading.current_thread().name == _THREAD_NAME:
+            return await method(token)
+        return await self._workers.run(lambda: call(functools.partial(method, token)))
+
+    async def hold(self, token: str) -> None:
+        await self._call(self._holders.hold, token)
+
+    async def release(self, token: str) -> None:
+        await self._call(self._holders.release, token)
+
+    async def is_alive(self, token: str) -> bool:
+        return await self._call(self._holders.is_alive, token)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
+from agentstate.backends.holders import FileHolders
 from agentstate.backends.jsonl.layout import Folder
 from agentstate.backends.jsonl.logs import Logs
 from agentstate.backends.workers import Workers
@@ -20,6 +21,7 @@ class JsonlBackend(Backend):
         self.location = str(path)
         self._folder = Folder(self.location)
         self._logs = Logs(self._folder, durable=fsync, timeout=timeout)
+        self.holders = FileHolders(self._folder.holder_prefix)
 
     async def append(self, write: Append) -> SessionMeta:
         files = self._folder.files(write.id)

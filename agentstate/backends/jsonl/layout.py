@@ -22,6 +22,10 @@ class Folder:
         self.private = os.path.join(path, ".agentstate")
         self.files = functools.lru_cache(256)(functools.partial(Files, self))
 
+    def holder_prefix(self) -> str:
+        """Where the lock files of live runs are."""
+        return os.path.join(self.private, "holders", "")
+
     def create(self) -> None:
         """Make the folders. `locks` comes last, so whoever finds it knows that the others are durable."""
         disk.make_folder(self.path)

@@ -1,6 +1,7 @@
 """The SQLite backend: each event loop that uses it gets its own connections."""
 
 import asyncio
+import builtins
 import os
 import threading
 import weakref
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from agentstate.backends import forking
 from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
+from agentstate.backends.holders import FileHolders
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
 from agentstate.backends.sqlite.queries import Queries
@@ -26,6 +28,7 @@ class SqliteBackend(Backend):
         self.location = str(path)
         self._settings = Settings(self.location, fsync, timeout, journal_mode)
         self._queries = Queries(self.location)
+        self.holders = FileHolders(lambda: f"{os.path.realpath(path)}-run-")
         self._channels: Channels = {}
         self._lock = threading.Lock()
         forking.reset_after_fork(self)
@@ -65,6 +68,12 @@ class SqliteBackend(Backend):
             return await self._channel().read(partial(self._queries.list, options))
         except NoDatabase:
             return [], []
+
+    async def flagged(self, owner: str | None) -> builtins.list[str]:
+        try:
+            return await self._channel().read(partial(self._queries.flagged, owner))
+        except NoDatabase:
+            return []
 
     async def delete(self, id: str) -> bool:
         channel = self._channel()

@@ -34,6 +34,8 @@ _SLOTS = 2**32
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _ENTRY = "SELECT slot, checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
+_RAISE_FLAG = "REPLACE INTO open_runs VALUES (?)"
+_LOWER_FLAG = "DELETE FROM open_runs WHERE session = ?"
 _MOST_FETCHED = 256
 _Chunk = tuple[Sequence[int], Sequence[bytes]]
 
@@ -84,12 +86,26 @@ class Queries:
         return cursor.lastrowid or 0
 
     def _insert(self, db: sqlite3.Connection, key: int, position: int, rows: Iterable[Row]) -> int:
-        base = key * _SLOTS
-        values = (
-            (base + at, *_columns(track), _checksum(data, at), data)
-            for at, (track, data) in enumerate(rows, position)
+        base, flags = key * _SLOTS, []
+
+        def values() -> Iterator[tuple[object, ...]]:
+            for at, (track, data, flag) in enumerate(rows, position):
+                if flag is not None:
+                    flags.append(flag)
+                yield base + at, *_columns(track), _checksum(data, at), data
+
+        count = db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values()).rowcount
+        if flags:
+            db.execute(_RAISE_FLAG if flags[-1] else _LOWER_FLAG, (key,))
+        return count
+
+    def flagged(self, owner: str | None, db: sqlite3.Connection) -> "list[str]":
+        """The ids of the sessions with an open run."""
+        rows = db.execute(
+            "SELECT id FROM open_runs CROSS JOIN sessions ON key = session WHERE :owner IS NULL OR owner = :owner",
+            {"owner": _blob(owner)},
         )
-        return db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values).rowcount
+        return [id.decode("utf-8", "surrogatepass") for (id,) in rows]
 
     def append(self, write: Append, db: sqlite3.Connection) -> SessionMeta:
         """Add rows."""
@@ -116,6 +132,7 @@ class Queries:
 
     def _delete_entries(self, db: sqlite3.Connection, key: int) -> None:
         db.execute("DELETE FROM entries WHERE slot >= ? AND slot < ?", (key * _SLOTS, (key + 1) * _SLOTS))
+        db.execute(_LOWER_FLAG, (key,))
 
     def delete(self, id: str, db: sqlite3.Connection) -> bool:
         """Remove a session. A damaged one can be deleted too."""

@@ -34,6 +34,7 @@ _TABLES = (
     "CREATE INDEX entries_by_type ON entries (type) WHERE type IS NOT NULL",
     "CREATE INDEX entries_by_track ON entries (track) WHERE track IS NOT NULL",
     "CREATE TABLE idempotency_keys (session INTEGER, digest BLOB, PRIMARY KEY (session, digest)) WITHOUT ROWID",
+    "CREATE TABLE open_runs (session INTEGER PRIMARY KEY)",
     "CREATE TABLE deleted (digest BLOB PRIMARY KEY, sequence INTEGER NOT NULL) WITHOUT ROWID",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",

@@ -1,27 +1,22 @@
-"""One session's features, behind one object."""
+"""A session's log, description and state."""
 
 from collections.abc import AsyncIterator, Collection
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from msgspec import UNSET, UnsetType
 
-from agentstate.compaction import stored as compacting
-from agentstate.compaction.compactor import CompactionResult, SummarizingCompactor
-from agentstate.compaction.recall import recall_tool
-from agentstate.context.stored import load_source
-from agentstate.context.tools import AgentTool
-from agentstate.context.valid import View
 from agentstate.errors import InvalidValue
 from agentstate.records.entries import Label, Message, Rewind, SessionEntry, State, UsageTotals
 from agentstate.records.meta import LoadOptions, SessionMeta, format_session_id
+from agentstate.records.runs import closing_for_copy
 from agentstate.store import checks, views
 from agentstate.store.log import SessionLog
 
 T = TypeVar("T")
 
 
-class Session:
-    """A handle on one session of a store. It holds no state, and a session not yet written reads as empty."""
+class History:
+    """The part of `Session` that the other parts build on."""
 
     def __init__(self, store: SessionLog, id: str) -> None:
         checks.session_id(id)
@@ -64,42 +59,6 @@ class Session:
         """
         checks.seconds(poll_interval, "poll_interval")
         return views.follow(self._log, self.id, after_position, poll_interval)
-
-    async def context(
-        self, compactor: SummarizingCompactor | None = None, *, overflow: bool = False
-    ) -> list[Message]:
-        """What to send to the model: the history, as last compacted, and made valid.
-
-        With a `compactor`, it is compacted first if it is past the budget; see `compact`.
-        """
-        if compactor is None:
-            return (await self.view()).messages
-        return (await self.compact(compactor, overflow=overflow)).messages
-
-    async def view(self) -> View:
-        """The `messages` of `context()`, with the list of `repairs` that they needed."""
-        return (await load_source(self._log, self.id)).view()
-
-    async def compact(self, compactor: SummarizingCompactor, *, overflow: bool = False) -> CompactionResult:
-        """If the view is past the budget, shrink it by appending one entry. The originals stay in the log.
-
-        `overflow` picks the smaller budget, for the retry after a provider has refused a request as too long.
-        """
-        return await compacting.compact(self._log, self.id, compactor, overflow)
-
-    async def pin(self, position: int, pinned: bool = True) -> SessionMeta:
-        """Keep a message in the view through all later compactions, or stop doing so. A pin is a label."""
-        if pinned:
-            self._check_position(position, "position", (await self.meta()).entry_count - 1)
-            if all(each.position != position for each in (await load_source(self._log, self.id)).messages):
-                raise InvalidValue(
-                    f"position {position} of session {self.id!r} holds no message that is in view"
-                )
-        return await self.label(compacting.PIN if pinned else compacting.UNPIN, position)
-
-    def recall_tool(self, max_chars: int = 8000) -> AgentTool:
-        """A tool with which the model reads the originals behind a stub or summary, `max_chars` at a time."""
-        return recall_tool(self._log, self.id, max_chars)
 
     async def meta(self) -> SessionMeta:
         """The title, owner, metadata, sequence and so on. The sequence is 0 until the first write."""
@@ -153,14 +112,15 @@ class Session:
         loaded = await views.load_or_empty(self._log, self.id, LoadOptions(entry_types=[Message]))
         return UsageTotals.of(views.readable(loaded, Message))
 
-    async def fork(
-        self, at: int | None = None, *, id: str | None = None, title: str | None = None
-    ) -> "Session":
-        """A new session that starts as a copy of the entries before position `at`, or of all of them."""
+    async def fork(self, at: int | None = None, *, id: str | None = None, title: str | None = None) -> Self:
+        """A new session that starts as a copy of the entries before position `at`, or of all of them.
+
+        A run that is open at that point is not taken along, so that no call or approval is used twice.
+        """
         checks.number(at, "at")
         parent, entries = await self._log.load(self.id, LoadOptions(before_position=at))
         self._check_position(at or 0, "at", parent.entry_count)
-        fork = Session(self._log, format_session_id() if id is None else id)
+        fork = type(self)(self._log, format_session_id() if id is None else id)
         meta = SessionMeta(
             fork.id,
             parent.title if title is None else title,
@@ -170,13 +130,14 @@ class Session:
             parent_id=self.id,
             parent_position=len(entries),
         )
-        await self._log.save(fork.id, meta, entries)
+        await self._log.save(fork.id, meta, [*entries, *closing_for_copy(entries)])
         return fork
 
     async def rewind(self, to: int) -> SessionMeta:
         """Go on as the session was before the entry at position `to`.
 
-        Nothing is removed: the rewind is itself an entry, and rewinding to its position undoes it.
+        Nothing is removed: the rewind is itself an entry, and rewinding to its position undoes it. An open
+        run ends for good.
         """
         self._check_position(to, "to", (await self.meta()).entry_count)
         return await self.append(Rewind(to))

@@ -1,0 +1,86 @@
+"""The entries that make up a run's journal, and the one that names a point of the log."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, Literal, Self, TypeAlias
+
+from msgspec.structs import replace
+
+from agentstate.records.entries import Position, Rewind, SessionEntry
+from agentstate.records.pause import ModelSnapshot, RequestSource
+
+RunEvent: TypeAlias = Literal["started", "resumed", "paused", "finished", "abandoned"]
+ToolEvent: TypeAlias = Literal["requested", "approved", "started", "retry", "finished", "skipped"]
+
+
+class RunMark(SessionEntry, tag="run"):
+    """A run changed hands. `start` is the position of its first mark, and `holder` names who runs it now."""
+
+    event: RunEvent
+    run_id: str
+    start: Position
+    holder: str | None = None
+    model: ModelSnapshot | None = None
+    workspace_dir: str | None = None
+    source: RequestSource = "Unknown"
+    reason: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the run has yet to end."""
+        return self.event not in ("finished", "abandoned")
+
+    def _moved(self, new_position: Callable[[int], int]) -> Self:
+        return replace(self, start=new_position(self.start))
+
+
+class ToolStep(SessionEntry, tag="tool_step"):
+    """A step in the life of call number `index` of the message at the position `message`.
+
+    `digest` binds a request or an approval to the call's name and arguments. `key` is the idempotency key
+    that the call started under. A call that is finished or skipped has its result in the next entry.
+    """
+
+    event: ToolEvent
+    message: Position
+    index: Position = 0
+    digest: str | None = None
+    key: str | None = None
+    expires_at: datetime | None = None
+    by: str | None = None
+    duration_ms: int = 0
+
+    def _moved(self, new_position: Callable[[int], int]) -> Self:
+        return replace(self, message=new_position(self.message))
+
+
+class StreamChunk(SessionEntry, tag="stream"):
+    """What a model has streamed since the last chunk. The whole message, once it is added, takes its place."""
+
+    text: str = ""
+    thinking: str = ""
+
+
+class Checkpoint(SessionEntry, tag="checkpoint"):
+    """A name for the session as it is at this point of the log. It copies nothing."""
+
+    name: str
+    metadata: dict[str, Any] | None = None
+
+
+def leaves_run_open(entry: SessionEntry) -> bool | None:
+    """Whether a session has an open run after this entry, or None if the entry has no say in that.
+
+    A rewind ends the run. Going on from an earlier point of it would repeat effects and reuse approvals.
+    """
+    if isinstance(entry, RunMark):
+        return entry.is_open
+    return False if isinstance(entry, Rewind) else None
+
+
+def closing_for_copy(entries: Sequence[SessionEntry]) -> list[RunMark]:
+    """The mark that ends the run which is open after some entries, if one is."""
+    last = next((entry for entry in reversed(entries) if leaves_run_open(entry) is not None), None)
+    return (
+        [RunMark("abandoned", last.run_id, last.start)] if isinstance(last, RunMark) and last.is_open else []
+    )

@@ -1,0 +1,1 @@
+"""The journal of a turn: streaming, tools, approvals and resuming."""

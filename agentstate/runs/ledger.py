@@ -1,0 +1,116 @@
+"""Keeping a journal in step with the stored log, and writing to it only from an up-to-date one."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from msgspec.structs import replace
+
+from agentstate.errors import NotPaused, SequenceConflict, SessionBusy
+from agentstate.records.entries import Message, Rewind, SessionEntry
+from agentstate.records.meta import LoadOptions, SessionMeta
+from agentstate.records.runs import RunMark, StreamChunk, ToolStep
+from agentstate.runs.journal import Journal
+from agentstate.store import views
+from agentstate.store.log import SessionLog
+
+_JOURNAL_TYPES: views.EntryTypes = [Message, RunMark, ToolStep, StreamChunk, Rewind]
+
+
+class Ledger:
+    """One reader's and writer's knowledge of a session's run. It is not for concurrent use."""
+
+    def __init__(self, log: SessionLog, id: str) -> None:
+        self.log = log
+        self.id = id
+        self.meta = SessionMeta(id)
+        self._journal: Journal | None = None
+
+    @classmethod
+    async def open(cls, log: SessionLog, id: str) -> Self:
+        """Read the open run's entries, if there is one, and nothing before them."""
+        ledger = cls(log, id)
+        await ledger._read_anew()
+        return ledger
+
+    @property
+    def journal(self) -> Journal | None:
+        """The open run."""
+        return self._journal if self._journal and self._journal.is_open else None
+
+    def open_run(self) -> Journal:
+        """The open run, or `NotPaused`."""
+        if self.journal is None:
+            raise NotPaused(f"session {self.id!r} has no paused run")
+        return self.journal
+
+    async def _read_anew(self) -> None:
+        options = LoadOptions(entry_types=[RunMark, Rewind], last_n_entries=1)
+        loaded = await views.load_or_empty(self.log, self.id, options)
+        self.meta, self._journal = loaded.meta, None
+        for mark in views.readable(loaded, SessionEntry):
+            if isinstance(mark, RunMark) and mark.is_open:
+                await self._read_from(mark.start)
+
+    async def catch_up(self) -> None:
+        """Take in what others have written."""
+        await self._read_from(self.meta.entry_count)
+
+    async def _read_from(self, start: int) -> None:
+        options = LoadOptions(entry_types=_JOURNAL_TYPES, after_position=start - 1)
+        loaded = await views.load_or_empty(self.log, self.id, options)
+        try:
+            views.check_same_log(self.meta, loaded.meta)
+        except SequenceConflict:
+            await self._read_anew()
+        else:
+            self._take_in(loaded.meta, views.readable(loaded, SessionEntry))
+
+    def _take_in(self, meta: SessionMeta, entries: Sequence[SessionEntry]) -> None:
+        self.meta = meta
+        for entry in entries:
+            if isinstance(entry, RunMark) and (
+                not self._journal or self._journal.mark.run_id != entry.run_id
+            ):
+                self._journal = Journal(entry)
+            if self._journal:
+                self._journal.apply(entry)
+
+    async def is_live(self) -> bool:
+        """Whether the open run has a holder that is still there. If so, or if not, the journal is current."""
+        while holder := self.journal and self.journal.mark.holder:
+            if await self.log._holders.is_alive(holder):
+                return True
+            await self.catch_up()  # It may have left in good order since the log was read.
+            if self.journal and self.journal.mark.holder == holder:
+                break
+        return False
+
+    async def require_idle(self) -> None:
+        """Raise `SessionBusy` if the open run is live."""
+        if await self.is_live():
+            raise SessionBusy(
+                f"session {self.id!r} has a live run; wait for it, or take over with force=True"
+            )
+
+    async def try_write(self, entries: Sequence[SessionEntry]) -> bool:
+        """Append if nobody else has written since the last read. Otherwise catch up, and return False."""
+        seen = self.meta
+        try:
+            meta = await self.log.append(self.id, entries, seen.sequence)
+        except SequenceConflict:
+            await self.catch_up()
+            if self.meta.sequence == seen.sequence:
+                raise
+            return False
+        if meta.sequence == seen.sequence + 1 and meta.entry_count == seen.entry_count + len(entries):
+            self._take_in(
+                meta, [replace(each, position=at) for at, each in enumerate(entries, seen.entry_count)]
+            )
+        else:
+            await self.catch_up()
+        return True
+
+    async def write(self, decide: Callable[[], Sequence[SessionEntry]]) -> None:
+        """Append what `decide` makes of the journal, asking it again whenever another writer was first."""
+        while (entries := decide()) and not await self.try_write(entries):
+            pass

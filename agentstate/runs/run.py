@@ -1,0 +1,254 @@
+"""`Run`: what the application's loop works with."""
+
+import logging
+import os
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self, get_args
+
+import anyio
+
+from agentstate.compaction.compactor import SummarizingCompactor
+from agentstate.compaction.stored import compact
+from agentstate.context.compacted import compacted_view
+from agentstate.context.notes import NO_TIME
+from agentstate.context.stored import load_source
+from agentstate.context.valid import is_reasoning
+from agentstate.errors import AgentStateError, InvalidValue, RunPaused
+from agentstate.records.base import brief
+from agentstate.records.entries import Message, SessionEntry
+from agentstate.records.parts import ToolCall, ToolResult
+from agentstate.records.pause import ModelSnapshot, RequestSource
+from agentstate.runs.calling import Calls, IfUnknown, Policy
+from agentstate.runs.journal import Journal
+from agentstate.runs.ledger import Ledger
+from agentstate.runs.stream import Stream
+from agentstate.runs.tools import Attempt
+from agentstate.runs.writer import Writer
+from agentstate.store.log import SessionLog
+
+logger = logging.getLogger("agentstate")
+
+
+class ResumeWarning(NamedTuple):
+    """The `setting` ("model" or "workspace_dir") was `before` when the run paused, and is `now`."""
+
+    setting: str
+    before: str
+    now: str
+
+
+def setting(
+    model: str | ModelSnapshot | None,
+    workspace_dir: str | os.PathLike[str] | None,
+    source: RequestSource | None,
+) -> dict[str, Any]:
+    """The fields of a run's mark that the caller gave."""
+    if source not in (None, *get_args(RequestSource)):
+        raise InvalidValue(f"source is one of {', '.join(get_args(RequestSource))}, not {brief(source)}")
+    given = {
+        "model": ModelSnapshot("", model) if isinstance(model, str) else model,
+        "workspace_dir": None if workspace_dir is None else os.path.abspath(workspace_dir),
+        "source": source,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+class Run:
+    """One turn of an agent, from a prompt to its answer. Use it in `async with`.
+
+    Leaving the block finishes the run, unless calls are still open or an exception is on its way out: then
+    the run is paused, just as if the process had died.
+    """
+
+    def __init__(
+        self,
+        log: SessionLog,
+        id: str,
+        prompt: Sequence[SessionEntry] | None,
+        setting: dict[str, Any],
+        *,
+        force: bool = False,
+    ) -> None:
+        self._log, self._session_id = log, id
+        self._prompt, self._setting, self._force = prompt, setting, force
+        self._stage = "new"
+        self._stream = Stream(self._flush)
+        self.warnings: list[ResumeWarning] = []
+
+    def __repr__(self) -> str:
+        return f"<Run of session {self._session_id!r}, {self._stage}>"
+
+    async def __aenter__(self) -> Self:
+        if self._stage != "new":
+            raise InvalidValue("a run can be entered once; call session.resume() for another go")
+        self._stage = "entering"
+        self._writer = Writer(await Ledger.open(self._log, self._session_id))
+        self._calls = Calls(self._writer)
+        if self._prompt is not None:
+            await self._writer.start(self._prompt, **self._setting)
+        else:
+            before = await self._writer.resume(force=self._force, **self._setting)
+            now = self._writer.journal.mark
+            self._warn("model", *_comparable(before.model, now.model))
+            self._warn("workspace_dir", before.workspace_dir, now.workspace_dir)
+        self._stage = "live"
+        return self
+
+    def _warn(self, name: str, before: str | None, now: str | None) -> None:
+        if before and now and before != now:
+            self.warnings.append(ResumeWarning(name, before, now))
+            logger.warning(
+                "Session %r paused with %s %r and resumes with %r", self._session_id, name, before, now
+            )
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None or isinstance(error, Exception):
+                await self._calls.wait()
+        finally:
+            await self._close(error)
+        if isinstance(error, BaseExceptionGroup) and error.split(RunPaused)[1] is None:
+            raise RunPaused(self._session_id, self._calls.waiting()) from None
+
+    async def _close(self, error: BaseException | None) -> None:
+        def last_entries(journal: Journal) -> list[SessionEntry]:
+            if error is None and not journal.open_calls:
+                stream = journal.streaming
+                said = [*journal.interrupted.as_messages(), *stream.as_messages(stop_reason=None)]
+                return [*said, self._writer.closing_mark(finished=True, reason=None)]
+            return [
+                self._writer.closing_mark(
+                    finished=False, reason=None if error is None else type(error).__name__
+                )
+            ]
+
+        self._stage = "ended"
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._writer.write(
+                    lambda journal: self._calls.unrecorded(journal) + self._stream.unwritten(journal)
+                )
+                self._stream.clear()
+                await self._writer.write(last_entries)
+        except AgentStateError:
+            if (
+                error is None
+            ):  # Otherwise that error comes first, and the run counts as paused without a mark.
+                raise
+        finally:
+            await self._writer.release()
+
+    def _require_live(self) -> None:
+        if self._stage != "live":
+            raise InvalidValue("a run works only inside its `async with` block")
+
+    @property
+    def _journal(self) -> Journal:
+        if self._stage != "ended":
+            self._require_live()
+        return self._writer.journal
+
+    @property
+    def id(self) -> str:
+        """The run's id, which stays the same across resumes."""
+        return self._journal.mark.run_id
+
+    @property
+    def answered(self) -> bool:
+        """Whether the model has had the last word, and no call is open."""
+        return self._journal.answered
+
+    async def open_calls(self) -> list[ToolCall]:
+        """The model's calls that have no result yet, in the order that it made them."""
+        self._require_live()
+        await self._writer.refresh()
+        return self._calls.open()
+
+    def idempotency_key(self, call: ToolCall) -> str:
+        """A key that is unique to this call, and the same after every resume."""
+        self._require_live()
+        return self._calls.key_of(call)
+
+    async def call_tool(
+        self,
+        call: ToolCall,
+        function: Callable[..., Any],
+        *,
+        needs_approval: bool = False,
+        approval_timeout: float | None = None,
+        if_unknown: IfUnknown = "pause",
+    ) -> ToolResult:
+        """Record the intent, call `function(**call.arguments)`, and record and return the result.
+
+        A call that has its result is never run again. An exception becomes a result with `is_error`. A
+        function with a parameter `idempotency_key` is given one. A plain function runs on a worker thread.
+
+        With `needs_approval` this raises `RunPaused` until someone approves the call. If nobody has done so
+        `approval_timeout` seconds after the first request, the model is told that it was not run.
+
+        `if_unknown` is for a call that started earlier and has no result: "pause" until someone settles it,
+        "retry" under the same key, or "report" to the model that the outcome is unknown.
+        """
+        policy = Policy.of(needs_approval, approval_timeout, if_unknown)
+        return await self._call(call, function, policy, Attempt.run)
+
+    async def _call(
+        self,
+        call: ToolCall,
+        function: Callable[..., Any],
+        policy: Policy,
+        execute: Callable[[Attempt], Awaitable[None]],
+    ) -> ToolResult:
+        self._require_live()
+        return await self._calls.call(call, function, policy, execute)
+
+    async def add(self, *entries: SessionEntry | Iterable[SessionEntry]) -> None:
+        """Store the model's reply, or any other entries, in one batch. A reply replaces what was streamed."""
+        self._require_live()
+        batch: list[Any] = []
+        for each in entries:
+            batch += each if isinstance(each, list | tuple) else [each]
+        said = [each for each in batch if isinstance(each, Message) and each.role != "tool"]
+        reply = [message for message in said if message.role == "assistant"]
+
+        def decide(journal: Journal) -> list[SessionEntry]:
+            # A model that has started over makes the cut text needless, unless it has signed what it saw.
+            repeats = "".join(message.text for message in reply).startswith(journal.interrupted.text)
+            signed = any(is_reasoning(part) for message in reply for part in message.parts)
+            keep = said and not (reply and repeats and not (signed and journal.interrupted.text))
+            return [*(journal.interrupted.as_messages() if keep else ()), *batch]
+
+        await self._writer.write(decide)
+
+    async def stream_text(self, text: str) -> None:
+        """Take a piece of the reply as it arrives. It is on disk within 100 ms."""
+        self._require_live()
+        await self._stream.add("text", text, self._journal)
+
+    async def stream_thinking(self, text: str) -> None:
+        """`stream_text`, for the model's reasoning."""
+        self._require_live()
+        await self._stream.add("thinking", text, self._journal)
+
+    async def _flush(self) -> None:
+        await self._writer.write(lambda journal: self._stream.unwritten(journal))
+
+    async def context(
+        self, compactor: SummarizingCompactor | None = None, *, overflow: bool = False
+    ) -> list[Message]:
+        """`Session.context`, followed by any text from before a pause and a request to continue it."""
+        self._require_live()
+        if compactor is not None:
+            await self._writer.write(
+                lambda journal: journal.interrupted.as_messages()
+            )  # So that it is counted.
+            return (await compact(self._log, self._session_id, compactor, overflow)).messages
+        meta, compaction, messages = await load_source(self._log, self._session_id)
+        cut = self._journal.interrupted.as_messages(position=meta.entry_count, timestamp=NO_TIME)
+        return compacted_view([*messages, *cut], compaction).messages
+
+
+def _comparable(*models: ModelSnapshot | None) -> list[str | None]:
+    """The models' names, with their providers if all of them have one."""
+    in_full = all(model and model.provider for model in models)
+    return [(f"{each.provider}/{each.model}" if in_full else each.model) if each else None for each in models]

@@ -1,0 +1,83 @@
+"""Getting streamed pieces to disk soon, in few writes."""
+
+import asyncio
+import importlib
+import time
+from collections.abc import Awaitable, Callable
+
+import anyio
+import anyio.lowlevel
+
+from agentstate.errors import AgentStateError, InvalidValue
+from agentstate.records.base import brief
+from agentstate.records.entries import SessionEntry
+from agentstate.records.runs import StreamChunk
+from agentstate.runs.journal import Journal, Partial
+
+_DELAY = 0.04  # Leaves most of the promised 100 ms for the write itself.
+
+
+class Stream:
+    """All that has been streamed of the present message. The journal tells how much of it is on disk."""
+
+    def __init__(self, flush: Callable[[], Awaitable[None]]) -> None:
+        self._flush = flush
+        self._streamed = Partial()
+        self._pieces: dict[str, list[str]] = {"text": [], "thinking": []}
+        self._due: float | None = None
+        self._timers: set[object] = set()
+        self._failed = False
+        self._replies = 0
+
+    async def add(self, kind: str, piece: str, journal: Journal) -> None:
+        """Take a piece. It is written by a timer, or here if the timer is late or its write failed."""
+        if not isinstance(piece, str):
+            raise InvalidValue(f"streamed {kind} must be a string, not {brief(piece)}")
+        self._follow(journal)
+        self._pieces[kind].append(piece)
+        if self._due is None:
+            self._due = time.monotonic() + _DELAY
+            self._start_timer()
+        if self._failed or time.monotonic() > self._due:
+            await self._flush()
+            self._failed = False
+        else:
+            await anyio.lowlevel.checkpoint()
+
+    def unwritten(self, journal: Journal) -> list[SessionEntry]:
+        """A chunk with what the journal lacks, if it lacks anything."""
+        self._follow(journal)
+        written = journal.streaming
+        self._streamed += Partial(*("".join(pieces) for pieces in self._pieces.values()))
+        self._pieces, self._due = {"text": [], "thinking": []}, None
+        rest = self._streamed.text[len(written.text) :], self._streamed.thinking[len(written.thinking) :]
+        return [StreamChunk(*rest)] if any(rest) else []
+
+    def _follow(self, journal: Journal) -> None:
+        """A reply in the journal holds the pieces so far, even if the call that added it was cancelled."""
+        if self._replies != journal.replies:
+            self._replies = journal.replies
+            self.clear()
+
+    def clear(self) -> None:
+        """Forget the pieces."""
+        self._streamed, self._pieces, self._due = Partial(), {"text": [], "thinking": []}, None
+
+    def _start_timer(self) -> None:
+        # Not in a task group: one that stayed open around the caller's block would wrap its exceptions, and
+        # break a block that yields, as a streaming web handler does.
+        try:
+            task = asyncio.get_running_loop().create_task(self._flush_soon())
+        except RuntimeError:
+            importlib.import_module("trio").lowlevel.spawn_system_task(self._flush_soon)
+        else:
+            self._timers.add(task)
+            task.add_done_callback(self._timers.discard)
+
+    async def _flush_soon(self) -> None:
+        await anyio.sleep(_DELAY)
+        try:
+            if self._due is not None:
+                await self._flush()
+        except AgentStateError:
+            self._failed = True  # The next piece tries again, and its caller hears of the error.

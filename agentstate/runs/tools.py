@@ -1,0 +1,115 @@
+"""Calling the application's tool, and turning whatever it does into a result that can be stored."""
+
+import contextlib
+import contextvars
+import inspect
+import reprlib
+import time
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from agentstate.backends.workers import Workers
+from agentstate.errors import InvalidValue
+from agentstate.records import json_text
+from agentstate.records.codec import encode_entry
+from agentstate.records.entries import Message, SessionEntry
+from agentstate.records.parts import File, Image, Part, Text, ToolResult
+from agentstate.records.values import MAX_ENTRY_BYTES, check_storable, to_json_value
+from agentstate.runs.calls import Call
+
+_workers = Workers(64)
+_KEY_PARAMETER = "idempotency_key"
+_SHOWN = 4000
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = _SHOWN
+_repr.maxlist = _repr.maxdict = _repr.maxset = _repr.maxtuple = 50
+
+
+class Attempt:
+    """One execution of a tool. `entries` is set the moment that it returns or raises, on whichever thread."""
+
+    def __init__(self, call: Call, function: Callable[..., Any]) -> None:
+        self.call = call
+        self.entries: list[SessionEntry] = []
+        self._function = function
+        self._began = time.monotonic()
+
+    async def run(self) -> None:
+        """Await an async tool here, or run a plain one on a thread, which a cancellation waits for."""
+        if inspect.iscoroutinefunction(self._function):
+            pending = self.start()
+        else:
+            pending = await _workers.run(partial(contextvars.copy_context().run, self.start))
+        if pending is not None:
+            await self.finish(pending)
+
+    def start(self) -> Awaitable[object] | None:
+        """Call the tool on this thread. Returns what is left to await, if anything."""
+        arguments = deepcopy(self.call.call.arguments)
+        with contextlib.suppress(TypeError, ValueError):  # Some built-in functions have no signature.
+            if _KEY_PARAMETER in inspect.signature(self._function).parameters:
+                arguments[_KEY_PARAMETER] = self.call.key
+        try:
+            value = self._function(**arguments)
+        except Exception as error:
+            self._fail(error)
+            return None
+        if inspect.isawaitable(value):
+            return value
+        self._end(value, is_error=False)
+        return None
+
+    async def finish(self, pending: Awaitable[object]) -> None:
+        """Await what `start` left."""
+        try:
+            value = await pending
+        except Exception as error:
+            self._fail(error)
+        else:
+            self._end(value, is_error=False)
+
+    def _fail(self, error: Exception) -> None:
+        text = type(error).__name__
+        with contextlib.suppress(Exception):
+            text += f": {error}"
+        self._end(text, is_error=True)
+
+    def _end(self, value: object, *, is_error: bool) -> None:
+        if isinstance(value, ToolResult):
+            is_error = value.is_error is True
+            value = value.content
+        milliseconds = round((time.monotonic() - self._began) * 1000)
+        self.entries = self.call.answer(
+            "finished", as_content(value), is_error=is_error, duration_ms=milliseconds
+        )
+
+
+def as_content(value: object) -> str | list[Part]:
+    """Text and parts as they are, other values as JSON, and anything else described. This never raises."""
+    try:
+        content = _convert(value)
+        if len(encode_entry(Message.tool("", content), "the result")) > MAX_ENTRY_BYTES - _SHOWN:
+            raise InvalidValue("the result is too large to store")
+    except Exception as error:  # A tool's value can fail in any way, and the tool has run all the same.
+        shown = type(value).__name__
+        with contextlib.suppress(Exception):
+            shown = _repr.repr(value)[:_SHOWN]
+        return f"[The tool ran, but {error}. It began:]\n{shown}"
+    return content
+
+
+def _convert(value: Any) -> str | list[Part]:
+    if value is None or isinstance(value, str):
+        return str.__str__(value or "")
+    parts = value if isinstance(value, list) else [value]
+    if parts and all(isinstance(part, Text | Image | File) for part in parts):
+        return deepcopy(parts)
+    data = [_plain(each) for each in value] if isinstance(value, list) else _plain(value)
+    check_storable(data, "the result")
+    return json_text.dumps(data).decode()
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else to_json_value(value)

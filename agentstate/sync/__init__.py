@@ -1,0 +1,1 @@
+"""The same API as plain calls, for code that is not async."""

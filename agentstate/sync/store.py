@@ -1,0 +1,41 @@
+"""`SessionStore`, with plain calls."""
+
+from typing import Self
+
+from agentstate.errors import InvalidValue
+from agentstate.store.portal import PortalHolders
+from agentstate.stores import SessionStore
+from agentstate.sync.front import Front, plain
+from agentstate.sync.session import SyncSession
+
+
+class SyncSessionStore(Front[SessionStore]):
+    """Makes an async store synchronous. It works from any thread, and inside a running loop, as in Jupyter."""
+
+    _keeps_every_promise = True  # Tells BlockingSessionStore that it has nothing to make up for.
+
+    def __init__(self, store: SessionStore) -> None:
+        if not isinstance(store, SessionStore):
+            raise InvalidValue(f"SyncSessionStore wraps a SessionStore, such as connect(...), not {store!r}")
+        super().__init__(store)
+        self._holders = PortalHolders(store._holders)
+
+    save = plain(SessionStore.save)
+    append = plain(SessionStore.append)
+    load = plain(SessionStore.load)
+    list = plain(SessionStore.list)
+    delete = plain(SessionStore.delete)
+    update = plain(SessionStore.update)
+    migrate = plain(SessionStore.migrate)
+    pending = plain(SessionStore.pending)
+    close = plain(SessionStore.close)
+
+    def session(self, id: str) -> SyncSession:
+        """A handle on a session. This does no I/O; the first write creates the session."""
+        return SyncSession(self._target.session(id))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
