@@ -7,6 +7,8 @@ from agentstate.context.valid import Repair, View, valid_view
 from agentstate.errors import (
     AgentStateError,
     BudgetTooSmall,
+    CheckpointNotFound,
+    CorruptCheckpoint,
     CorruptSession,
     FormatError,
     InvalidValue,
@@ -23,6 +25,7 @@ from agentstate.errors import (
     VersionError,
 )
 from agentstate.records.base import now_utc
+from agentstate.records.checkpoints import Interrupt, SessionSnapshot
 from agentstate.records.entries import (
     Compaction,
     Custom,
@@ -58,9 +61,11 @@ from agentstate.records.pause import (
     RequestSource,
     ToolCallRecord,
 )
+from agentstate.records.resumable import ResumableExportOptions, ResumableState
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep
 from agentstate.runs.run import ResumeWarning, Run
 from agentstate.session import Session
+from agentstate.snapshots.files import FileCheckpointStore
 from agentstate.store.migration import SessionMigrator
 from agentstate.stores import (
     BlockingSessionStore,
@@ -70,6 +75,7 @@ from agentstate.stores import (
     SqliteSessionStore,
     connect,
 )
+from agentstate.sync.checkpoints import SyncCheckpointStore
 from agentstate.sync.run import SyncRun
 from agentstate.sync.session import SyncSession
 from agentstate.sync.store import SyncSessionStore
@@ -80,13 +86,17 @@ __all__ = [
     "BlockingSessionStore",
     "BudgetTooSmall",
     "Checkpoint",
+    "CheckpointNotFound",
     "Compaction",
     "CompactionResult",
+    "CorruptCheckpoint",
     "CorruptSession",
     "Custom",
     "File",
+    "FileCheckpointStore",
     "FormatError",
     "Image",
+    "Interrupt",
     "InterruptState",
     "InvalidValue",
     "JsonlSessionStore",
@@ -104,6 +114,8 @@ __all__ = [
     "RedactedThinking",
     "Repair",
     "RequestSource",
+    "ResumableExportOptions",
+    "ResumableState",
     "ResumeWarning",
     "Rewind",
     "Run",
@@ -118,6 +130,7 @@ __all__ = [
     "SessionMigrator",
     "SessionNotFound",
     "SessionPaused",
+    "SessionSnapshot",
     "SessionStore",
     "SqliteSessionStore",
     "State",
@@ -127,6 +140,7 @@ __all__ = [
     "Stub",
     "Summarizer",
     "SummarizingCompactor",
+    "SyncCheckpointStore",
     "SyncRun",
     "SyncSession",
     "SyncSessionStore",

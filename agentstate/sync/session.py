@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 
 from agentstate.context.tools import AgentTool
 from agentstate.records.entries import SessionEntry
+from agentstate.records.runs import Checkpoint
 from agentstate.session import Session
 from agentstate.store import portal
 from agentstate.sync.front import Front, plain
@@ -37,6 +38,24 @@ class SyncSession(Front[Session]):
     reject = plain(Session.reject)
     settle = plain(Session.settle)
     abandon = plain(Session.abandon)
+    checkpoint = plain(Session.checkpoint)
+    checkpoints = plain(Session.checkpoints)
+    restore = plain(Session.restore)
+    snapshot = plain(Session.snapshot)
+    restore_snapshot = plain(Session.restore_snapshot)
+    save_interrupt = plain(Session.save_interrupt)
+    load_interrupt = plain(Session.load_interrupt)
+    clear_interrupt = plain(Session.clear_interrupt)
+    export_state = plain(Session.export_state)
+    restore_state = plain(Session.restore_state)
+    notes = plain(Session.notes)
+    set_note = plain(Session.set_note)
+    tasks = plain(Session.tasks)
+    set_task = plain(Session.set_task)
+    steering = plain(Session.steering)
+    steer = plain(Session.steer)
+    handoff = plain(Session.handoff)
+    set_handoff = plain(Session.set_handoff)
 
     @property
     def id(self) -> str:
@@ -56,6 +75,12 @@ class SyncSession(Front[Session]):
     ) -> "SyncSession":
         """See `Session.fork`."""
         return SyncSession(portal.call(lambda: self._target.fork(at, id=id, title=title)))
+
+    def fork_from(
+        self, checkpoint: str | Checkpoint, *, id: str | None = None, title: str | None = None
+    ) -> "SyncSession":
+        """See `Session.fork_from`."""
+        return SyncSession(portal.call(lambda: self._target.fork_from(checkpoint, id=id, title=title)))
 
     def recall_tool(self, max_chars: int = 8000) -> AgentTool:
         """See `Session.recall_tool`."""
