@@ -11,7 +11,7 @@ from agentstate.records.base import brief
 from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Message, Rewind, SessionEntry
 from agentstate.records.meta import LoadOptions, SessionMeta, format_session_id
-from agentstate.records.parts import ToolResult
+from agentstate.records.parts import Part, ToolResult
 from agentstate.records.resumable import ResumableExportOptions, ResumableState
 from agentstate.records.runs import RunMark
 from agentstate.snapshots import resumable_fields
@@ -107,7 +107,7 @@ def _add_history(state: ResumableState, main: _Agent) -> None:
     state.pending_tool_returns = [each for each in state.pending_tool_returns if each.call_id not in answered]
     answer = None
     for message in main.messages:
-        said = [part for part in message.parts if not isinstance(part, ToolResult)]
+        said: list[Part] = [part for part in message.parts if not isinstance(part, ToolResult)]
         if message.role == "assistant":
             answer = message.text or answer
         elif message.role == "user" and said and views.position_of(message) > main.fields.restored_at:

@@ -30,7 +30,9 @@ async def busy(store):
     await session.append(
         Message.system("Be kind."),
         Message.user(
-            "Add", Image(data="iVBORw==", media_type="image/png"), File(url="https://example.com/a")
+            "Add",
+            Image(data="iVBORw==", media_type="image/png"),
+            File(url="https://example.com/a", media_type="text/plain"),
         ),
         Message.assistant(
             Thinking("Hm", "sig", "anthropic"), RedactedThinking("x"), *calls, stop_reason="tool_use"
