@@ -9,9 +9,10 @@ from datetime import datetime
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 import anyio
+import anyio.lowlevel
 
 from agentstate.context import notes
-from agentstate.errors import InvalidValue, RunPaused
+from agentstate.errors import AgentStateError, InvalidValue, RunPaused
 from agentstate.records.base import brief
 from agentstate.records.entries import SessionEntry
 from agentstate.records.parts import ToolCall, ToolResult
@@ -19,6 +20,7 @@ from agentstate.records.pause import PendingToolCall
 from agentstate.runs.calls import Call, digest
 from agentstate.runs.decisions import deadline
 from agentstate.runs.journal import Journal
+from agentstate.runs.tasks import uninterrupted
 from agentstate.runs.tools import Attempt
 from agentstate.runs.writer import Writer
 
@@ -54,7 +56,7 @@ class Policy:
         if status == "unknown" and self.if_unknown == "report":
             return call.answer("finished", notes.INTERRUPTED, is_error=True)
         if status == "not_started" and self.needs_approval:
-            return [call.step("requested", digest=call.digest, expires_at=self.expires_at)]
+            return [call.step("requested", digest=call.digest, key=call.key, expires_at=self.expires_at)]
         return [call.step("started", key=call.key)]
 
 
@@ -66,6 +68,7 @@ class Calls:
         self._handed_out: dict[int, tuple[ToolCall, str]] = {}
         self._active: dict[str, anyio.Event] = {}
         self._attempts: dict[str, Attempt] = {}  # Those whose outcome may not be on disk yet.
+        self._not_called: dict[str, int] = {}  # Given up before the tool began, after so many real starts.
 
     def open(self) -> list[ToolCall]:
         """Copies of the calls that have no result. Each is remembered, since two calls may be equal."""
@@ -107,18 +110,42 @@ class Calls:
             raise InvalidValue(f"a tool must be callable, not {brief(function)}")
         key = self.key_of(given)
         async with self._alone(key):
-            await self._writer.write(self.unrecorded)
+            await self.record()
             if self._stored(key).status() in ("needs_approval", "unknown") and not self._stored(key).result:
                 await self._writer.refresh()  # Someone may have decided since.
-            if await self._record_intent(key, policy):
-                attempt = self._attempts[key] = Attempt(self._stored(key), function)
-                await execute(attempt)
-                await self._writer.write(self.unrecorded)
+            await self._attempt(key, function, policy, execute)
         if result := self._stored(key).result:
             return deepcopy(result)
         # Raising at once would make a task group cancel the other calls, and leave their outcomes unknown.
+        await anyio.lowlevel.checkpoint()
         await self.wait()
         raise RunPaused(self._writer.ledger.id, self.waiting())
+
+    async def _attempt(
+        self,
+        key: str,
+        function: Callable[..., Any],
+        policy: Policy,
+        execute: Callable[[Attempt], Awaitable[None]],
+    ) -> None:
+        """Run the tool if it may start. Whatever cuts that short, record what is known of it."""
+        self._not_called.pop(key, None)
+        starts, attempt = self._stored(key).starts, None
+        try:
+            if await self._record_intent(key, policy):
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                self._writer.check()
+                attempt = self._attempts[key] = Attempt(self._stored(key), function)
+                await execute(attempt)
+                await self.record()
+        except BaseException as error:
+            if attempt is None or attempt.began is None:
+                self._not_called[key] = starts
+            if not isinstance(error, Exception | GeneratorExit):
+                # The block may have been left already, as when `gather` is cancelled.
+                with contextlib.suppress(AgentStateError):
+                    await uninterrupted(self.record)
+            raise
 
     async def _record_intent(self, key: str, policy: Policy) -> bool:
         """Write the call's next step, and return whether that is its start."""
@@ -146,16 +173,31 @@ class Calls:
             del self._active[key]
             done.set()
 
-    def unrecorded(self, journal: Journal) -> list[SessionEntry]:
-        """The outcomes that are known here and not in the log, as after a write that failed or was cancelled."""
-        still_open = {call.key for call in journal.open_calls}
+    async def record(self) -> None:
+        """Write what is known here and not in the log, also after a write that failed or was cancelled."""
+        await self._writer.write(self._unrecorded, late=True)
+
+    def _unrecorded(self, journal: Journal) -> list[SessionEntry]:
+        still_open = {call.key: call for call in journal.open_calls}
         self._attempts = {key: attempt for key, attempt in self._attempts.items() if key in still_open}
-        return [entry for attempt in self._attempts.values() for entry in attempt.entries]
+        self._not_called = {
+            key: starts
+            for key, starts in self._not_called.items()
+            if key in still_open and still_open[key].starts > starts
+        }
+        outcomes = [entry for attempt in self._attempts.values() for entry in attempt.entries]
+        return [*outcomes, *(still_open[key].withdrawal() for key in self._not_called)]
 
     async def wait(self) -> None:
         """Until no call is under way."""
         while self._active:
             await next(iter(self._active.values())).wait()
+
+    async def wait_for_threads(self) -> None:
+        """Until no tool is on a worker thread, where a cancellation cannot stop it."""
+        for attempt in [*self._attempts.values()]:
+            if attempt.thread_done:
+                await attempt.thread_done.wait()
 
     def waiting(self) -> list[PendingToolCall]:
         """The calls that wait for a person."""

@@ -34,10 +34,16 @@ class Call:
     since: datetime
     request: ToolStep | None = None
     approval: ToolStep | None = None
-    started: bool = False
+    starts: int = 0
     may_retry: bool = False
     ending: ToolStep | None = None
     result: ToolResult | None = None
+    _might_retry: bool = False  # What `may_retry` was before the latest start.
+
+    @property
+    def started(self) -> bool:
+        """Whether the tool may have run."""
+        return self.starts > 0
 
     @cached_property
     def digest(self) -> str:
@@ -46,14 +52,16 @@ class Call:
 
     def apply(self, step: ToolStep) -> None:
         """Take in one more step."""
-        self.since = step.timestamp
+        self.since, self.key = step.timestamp, step.key or self.key
         match step.event:
             case "requested":
                 self.request, self.approval = step, None
             case "approved":
                 self.approval = step
             case "started":
-                self.started, self.may_retry, self.key = True, False, step.key or self.key
+                self.starts, self._might_retry, self.may_retry = self.starts + 1, self.may_retry, False
+            case "retry" if step.key:
+                self.starts, self.may_retry = self.starts - 1, self._might_retry
             case "retry":
                 self.may_retry = True
             case "finished" | "skipped":
@@ -72,6 +80,10 @@ class Call:
     def step(self, event: ToolEvent, **fields: Any) -> ToolStep:
         """A step of this call."""
         return ToolStep(event, self.message, self.index, **fields)
+
+    def withdrawal(self) -> ToolStep:
+        """The step that takes back the latest start, from a holder that knows that the tool was not called."""
+        return self.step("retry", key=self.key)
 
     def answer(
         self, event: ToolEvent, content: str | list[Part], *, is_error: bool, **fields: Any

@@ -7,6 +7,7 @@ from typing import Any
 
 from agentstate.backends.base import key_digest
 from agentstate.context.turns import TWIN
+from agentstate.context.valid import is_reasoning
 from agentstate.records.entries import Message, Rewind, SessionEntry
 from agentstate.records.parts import Part, Text, Thinking, ToolResult
 from agentstate.records.runs import RunMark, StreamChunk, ToolStep
@@ -65,6 +66,11 @@ class Journal:
         """Whether the model has had the last word, and no call is open."""
         return self._has_answer and not self.open_calls
 
+    @property
+    def started_keys(self) -> set[str]:
+        """The keys of the calls that may have had an effect."""
+        return {call.key for call in self.calls.values() if call.started}
+
     def apply(self, entry: SessionEntry) -> None:
         """Take in the next entry of the log."""
         match entry:
@@ -82,6 +88,7 @@ class Journal:
                 self._hear_model(entry)
             case Message(role="user" | "tool"):
                 self._has_answer = self._in_response = False
+                self._ids.clear()
                 if self.prompt is None and not entry.tool_results:
                     self.prompt = entry
                 for result in entry.tool_results:
@@ -100,9 +107,12 @@ class Journal:
             self.replies += 1
             if not self._in_response:
                 self.iteration += 1
-                self._ids.clear()
+                self._has_answer = False
             self._in_response = message.stop_reason is None
-            self._has_answer = message.stop_reason != "pause_turn"
+            only_thought = message.parts and all(
+                isinstance(part, Thinking) or is_reasoning(part) for part in message.parts
+            )
+            self._has_answer = message.stop_reason != "pause_turn" and (self._has_answer or not only_thought)
         position = position_of(message)
         for index, part in enumerate(message.tool_calls):
             key = key_digest(f"{self.mark.run_id} {position} {index}").hex()

@@ -24,6 +24,7 @@ class Ledger:
         self.id = id
         self.meta = SessionMeta(id)
         self._journal: Journal | None = None
+        self._in_doubt = False  # A write that failed or was cancelled may have been stored all the same.
 
     @classmethod
     async def open(cls, log: SessionLog, id: str) -> Self:
@@ -46,14 +47,17 @@ class Ledger:
     async def _read_anew(self) -> None:
         options = LoadOptions(entry_types=[RunMark, Rewind], last_n_entries=1)
         loaded = await views.load_or_empty(self.log, self.id, options)
-        self.meta, self._journal = loaded.meta, None
+        fresh = Ledger(self.log, self.id)  # So that a cancellation between the reads changes nothing here.
+        fresh.meta = loaded.meta
         for mark in views.readable(loaded, SessionEntry):
             if isinstance(mark, RunMark) and mark.is_open:
-                await self._read_from(mark.start)
+                await fresh._read_from(mark.start)
+        self.meta, self._journal = fresh.meta, fresh._journal
 
     async def catch_up(self) -> None:
         """Take in what others have written."""
         await self._read_from(self.meta.entry_count)
+        self._in_doubt = False
 
     async def _read_from(self, start: int) -> None:
         options = LoadOptions(entry_types=_JOURNAL_TYPES, after_position=start - 1)
@@ -94,7 +98,7 @@ class Ledger:
 
     async def try_write(self, entries: Sequence[SessionEntry]) -> bool:
         """Append if nobody else has written since the last read. Otherwise catch up, and return False."""
-        seen = self.meta
+        seen, self._in_doubt = self.meta, True
         try:
             meta = await self.log.append(self.id, entries, seen.sequence)
         except SequenceConflict:
@@ -102,7 +106,9 @@ class Ledger:
             if self.meta.sequence == seen.sequence:
                 raise
             return False
-        if meta.sequence == seen.sequence + 1 and meta.entry_count == seen.entry_count + len(entries):
+        expected = seen.sequence + 1, seen.entry_count + len(entries), seen.created_at
+        if (meta.sequence, meta.entry_count, meta.created_at) == expected:
+            self._in_doubt = False
             self._take_in(
                 meta, [replace(each, position=at) for at, each in enumerate(entries, seen.entry_count)]
             )
@@ -112,5 +118,7 @@ class Ledger:
 
     async def write(self, decide: Callable[[], Sequence[SessionEntry]]) -> None:
         """Append what `decide` makes of the journal, asking it again whenever another writer was first."""
+        if self._in_doubt:
+            await self.catch_up()
         while (entries := decide()) and not await self.try_write(entries):
             pass

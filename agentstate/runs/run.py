@@ -1,11 +1,9 @@
 """`Run`: what the application's loop works with."""
 
+import contextlib
 import logging
-import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, get_args
-
-import anyio
+from typing import Any, NamedTuple, Self
 
 from agentstate.compaction.compactor import SummarizingCompactor
 from agentstate.compaction.stored import compact
@@ -14,14 +12,15 @@ from agentstate.context.notes import NO_TIME
 from agentstate.context.stored import load_source
 from agentstate.context.valid import is_reasoning
 from agentstate.errors import AgentStateError, InvalidValue, RunPaused
-from agentstate.records.base import brief
 from agentstate.records.entries import Message, SessionEntry
 from agentstate.records.parts import ToolCall, ToolResult
-from agentstate.records.pause import ModelSnapshot, RequestSource
 from agentstate.runs.calling import Calls, IfUnknown, Policy
+from agentstate.runs.decisions import next_mark
 from agentstate.runs.journal import Journal
 from agentstate.runs.ledger import Ledger
+from agentstate.runs.setting import changes
 from agentstate.runs.stream import Stream
+from agentstate.runs.tasks import uninterrupted
 from agentstate.runs.tools import Attempt
 from agentstate.runs.writer import Writer
 from agentstate.store.log import SessionLog
@@ -35,22 +34,6 @@ class ResumeWarning(NamedTuple):
     setting: str
     before: str
     now: str
-
-
-def setting(
-    model: str | ModelSnapshot | None,
-    workspace_dir: str | os.PathLike[str] | None,
-    source: RequestSource | None,
-) -> dict[str, Any]:
-    """The fields of a run's mark that the caller gave."""
-    if source not in (None, *get_args(RequestSource)):
-        raise InvalidValue(f"source is one of {', '.join(get_args(RequestSource))}, not {brief(source)}")
-    given = {
-        "model": ModelSnapshot("", model) if isinstance(model, str) else model,
-        "workspace_dir": None if workspace_dir is None else os.path.abspath(workspace_dir),
-        "source": source,
-    }
-    return {name: value for name, value in given.items() if value is not None}
 
 
 class Run:
@@ -73,6 +56,7 @@ class Run:
         self._prompt, self._setting, self._force = prompt, setting, force
         self._stage = "new"
         self._stream = Stream(self._flush)
+        self._in_doubt: tuple[list[Any], int] | None = None
         self.warnings: list[ResumeWarning] = []
 
     def __repr__(self) -> str:
@@ -88,55 +72,43 @@ class Run:
             await self._writer.start(self._prompt, **self._setting)
         else:
             before = await self._writer.resume(force=self._force, **self._setting)
-            now = self._writer.journal.mark
-            self._warn("model", *_comparable(before.model, now.model))
-            self._warn("workspace_dir", before.workspace_dir, now.workspace_dir)
+            self.warnings += [ResumeWarning(*each) for each in changes(before, self._writer.journal.mark)]
+            for name, old, new in self.warnings:
+                logger.warning(
+                    "Session %r paused with %s %r and resumes with %r", self._session_id, name, old, new
+                )
         self._stage = "live"
         return self
-
-    def _warn(self, name: str, before: str | None, now: str | None) -> None:
-        if before and now and before != now:
-            self.warnings.append(ResumeWarning(name, before, now))
-            logger.warning(
-                "Session %r paused with %s %r and resumes with %r", self._session_id, name, before, now
-            )
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None or isinstance(error, Exception):
                 await self._calls.wait()
         finally:
-            await self._close(error)
+            self._stage = "ended"
+            await uninterrupted(lambda: self._close(error))
         if isinstance(error, BaseExceptionGroup) and error.split(RunPaused)[1] is None:
             raise RunPaused(self._session_id, self._calls.waiting()) from None
 
     async def _close(self, error: BaseException | None) -> None:
         def last_entries(journal: Journal) -> list[SessionEntry]:
-            if error is None and not journal.open_calls:
-                stream = journal.streaming
-                said = [*journal.interrupted.as_messages(), *stream.as_messages(stop_reason=None)]
-                return [*said, self._writer.closing_mark(finished=True, reason=None)]
-            return [
-                self._writer.closing_mark(
-                    finished=False, reason=None if error is None else type(error).__name__
-                )
-            ]
+            if error is not None or journal.open_calls:
+                reason = None if error is None else type(error).__name__
+                return [next_mark(journal, "paused", reason)]
+            said = [*journal.interrupted.as_messages(), *journal.streaming.as_messages(stop_reason=None)]
+            return [*said, next_mark(journal, "finished")]
 
-        self._stage = "ended"
-        try:
-            with anyio.CancelScope(shield=True):
-                await self._writer.write(
-                    lambda journal: self._calls.unrecorded(journal) + self._stream.unwritten(journal)
-                )
+        self._writer.stop()
+        # An error that is on its way out comes first, and the run counts as paused even without a mark.
+        with contextlib.suppress(*(() if error is None else (AgentStateError,))):
+            try:
+                await self._calls.wait_for_threads()
+                await self._calls.record()
+                await self._writer.write(self._stream.unwritten, late=True)
+                await self._writer.write_last(last_entries)
+            finally:
                 self._stream.clear()
-                await self._writer.write(last_entries)
-        except AgentStateError:
-            if (
-                error is None
-            ):  # Otherwise that error comes first, and the run counts as paused without a mark.
-                raise
-        finally:
-            await self._writer.release()
+                await self._writer.release()
 
     def _require_live(self) -> None:
         if self._stage != "live":
@@ -207,11 +179,19 @@ class Run:
         self._require_live()
         batch: list[Any] = []
         for each in entries:
-            batch += each if isinstance(each, list | tuple) else [each]
+            batch += each if isinstance(each, Iterable) and not isinstance(each, str | dict) else [each]
         said = [each for each in batch if isinstance(each, Message) and each.role != "tool"]
         reply = [message for message in said if message.role == "assistant"]
 
         def decide(journal: Journal) -> list[SessionEntry]:
+            if (
+                reply
+                and self._in_doubt
+                and self._in_doubt[0] == batch
+                and self._in_doubt[1] < journal.replies
+            ):
+                return []  # A try that failed or was cancelled has stored it, and twice would double its calls.
+            self._in_doubt = batch, journal.replies
             # A model that has started over makes the cut text needless, unless it has signed what it saw.
             repeats = "".join(message.text for message in reply).startswith(journal.interrupted.text)
             signed = any(is_reasoning(part) for message in reply for part in message.parts)
@@ -219,6 +199,7 @@ class Run:
             return [*(journal.interrupted.as_messages() if keep else ()), *batch]
 
         await self._writer.write(decide)
+        self._in_doubt = None
 
     async def stream_text(self, text: str) -> None:
         """Take a piece of the reply as it arrives. It is on disk within 100 ms."""
@@ -231,24 +212,18 @@ class Run:
         await self._stream.add("thinking", text, self._journal)
 
     async def _flush(self) -> None:
-        await self._writer.write(lambda journal: self._stream.unwritten(journal))
+        await self._writer.write(self._stream.unwritten)
 
     async def context(
         self, compactor: SummarizingCompactor | None = None, *, overflow: bool = False
     ) -> list[Message]:
         """`Session.context`, followed by any text from before a pause and a request to continue it."""
         self._require_live()
+        await self._writer.refresh()
         if compactor is not None:
-            await self._writer.write(
-                lambda journal: journal.interrupted.as_messages()
-            )  # So that it is counted.
+            # The cut text has to be in the log for the compactor to count it.
+            await self._writer.write(lambda journal: journal.interrupted.as_messages())
             return (await compact(self._log, self._session_id, compactor, overflow)).messages
         meta, compaction, messages = await load_source(self._log, self._session_id)
         cut = self._journal.interrupted.as_messages(position=meta.entry_count, timestamp=NO_TIME)
         return compacted_view([*messages, *cut], compaction).messages
-
-
-def _comparable(*models: ModelSnapshot | None) -> list[str | None]:
-    """The models' names, with their providers if all of them have one."""
-    in_full = all(model and model.provider for model in models)
-    return [(f"{each.provider}/{each.model}" if in_full else each.model) if each else None for each in models]

@@ -1,7 +1,5 @@
 """Getting streamed pieces to disk soon, in few writes."""
 
-import asyncio
-import importlib
 import time
 from collections.abc import Awaitable, Callable
 
@@ -13,6 +11,7 @@ from agentstate.records.base import brief
 from agentstate.records.entries import SessionEntry
 from agentstate.records.runs import StreamChunk
 from agentstate.runs.journal import Journal, Partial
+from agentstate.runs.tasks import spawn
 
 _DELAY = 0.04  # Leaves most of the promised 100 ms for the write itself.
 
@@ -25,7 +24,7 @@ class Stream:
         self._streamed = Partial()
         self._pieces: dict[str, list[str]] = {"text": [], "thinking": []}
         self._due: float | None = None
-        self._timers: set[object] = set()
+        self._has_timer = False
         self._failed = False
         self._replies = 0
 
@@ -35,14 +34,15 @@ class Stream:
             raise InvalidValue(f"streamed {kind} must be a string, not {brief(piece)}")
         self._follow(journal)
         self._pieces[kind].append(piece)
-        if self._due is None:
-            self._due = time.monotonic() + _DELAY
-            self._start_timer()
-        if self._failed or time.monotonic() > self._due:
+        if self._schedule() > time.monotonic() and not self._failed:
+            return await anyio.lowlevel.checkpoint()
+        try:
             await self._flush()
-            self._failed = False
-        else:
-            await anyio.lowlevel.checkpoint()
+        except BaseException:
+            self._schedule()
+            raise
+        self._failed = False
+        return None
 
     def unwritten(self, journal: Journal) -> list[SessionEntry]:
         """A chunk with what the journal lacks, if it lacks anything."""
@@ -63,21 +63,22 @@ class Stream:
         """Forget the pieces."""
         self._streamed, self._pieces, self._due = Partial(), {"text": [], "thinking": []}, None
 
-    def _start_timer(self) -> None:
-        # Not in a task group: one that stayed open around the caller's block would wrap its exceptions, and
-        # break a block that yields, as a streaming web handler does.
-        try:
-            task = asyncio.get_running_loop().create_task(self._flush_soon())
-        except RuntimeError:
-            importlib.import_module("trio").lowlevel.spawn_system_task(self._flush_soon)
-        else:
-            self._timers.add(task)
-            task.add_done_callback(self._timers.discard)
+    def _schedule(self) -> float:
+        """When the next write is due. There is one timer at most, or the writes would multiply."""
+        if self._due is None:
+            self._due = time.monotonic() + _DELAY
+        if not self._has_timer:
+            self._has_timer = True
+            spawn(self._flush_when_due)
+        return self._due
 
-    async def _flush_soon(self) -> None:
-        await anyio.sleep(_DELAY)
+    async def _flush_when_due(self) -> None:
         try:
-            if self._due is not None:
-                await self._flush()
+            while (due := self._due) is not None:
+                await anyio.sleep(max(due - time.monotonic(), 0))
+                if self._due == due:
+                    await self._flush()
         except AgentStateError:
             self._failed = True  # The next piece tries again, and its caller hears of the error.
+        finally:
+            self._has_timer = False

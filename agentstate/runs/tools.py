@@ -10,6 +10,8 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import anyio
+
 from agentstate.backends.workers import Workers
 from agentstate.errors import InvalidValue
 from agentstate.records import json_text
@@ -33,15 +35,20 @@ class Attempt:
     def __init__(self, call: Call, function: Callable[..., Any]) -> None:
         self.call = call
         self.entries: list[SessionEntry] = []
+        self.thread_done: anyio.Event | None = None
         self._function = function
-        self._began = time.monotonic()
+        self.began: float | None = None
 
     async def run(self) -> None:
         """Await an async tool here, or run a plain one on a thread, which a cancellation waits for."""
         if inspect.iscoroutinefunction(self._function):
             pending = self.start()
         else:
-            pending = await _workers.run(partial(contextvars.copy_context().run, self.start))
+            self.thread_done = anyio.Event()
+            try:
+                pending = await _workers.run(partial(contextvars.copy_context().run, self.start))
+            finally:
+                self.thread_done.set()
         if pending is not None:
             await self.finish(pending)
 
@@ -51,6 +58,7 @@ class Attempt:
         with contextlib.suppress(TypeError, ValueError):  # Some built-in functions have no signature.
             if _KEY_PARAMETER in inspect.signature(self._function).parameters:
                 arguments[_KEY_PARAMETER] = self.call.key
+        self.began = time.monotonic()
         try:
             value = self._function(**arguments)
         except Exception as error:
@@ -80,7 +88,7 @@ class Attempt:
         if isinstance(value, ToolResult):
             is_error = value.is_error is True
             value = value.content
-        milliseconds = round((time.monotonic() - self._began) * 1000)
+        milliseconds = round((time.monotonic() - (self.began or 0)) * 1000)
         self.entries = self.call.answer(
             "finished", as_content(value), is_error=is_error, duration_ms=milliseconds
         )

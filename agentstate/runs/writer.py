@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import anyio
 from msgspec.structs import replace
@@ -12,6 +13,9 @@ from agentstate.records.runs import RunMark
 from agentstate.runs.decisions import next_mark
 from agentstate.runs.journal import Journal
 from agentstate.runs.ledger import Ledger
+from agentstate.runs.tasks import uninterrupted
+
+Decide: TypeAlias = Callable[[Journal], Sequence[SessionEntry]]
 
 
 class Writer:
@@ -23,7 +27,8 @@ class Writer:
         self.ledger = ledger
         self._token = ledger.log._holders.new_token()
         self._lock = anyio.Lock(fast_acquire=True)
-        self._last_mark: RunMark | None = None
+        self._last_mark: SessionEntry | None = None
+        self._stopped = False
 
     async def start(self, prompt: Sequence[SessionEntry], **setting: object) -> None:
         """Open a new run, in one batch with its prompt."""
@@ -58,14 +63,22 @@ class Writer:
                     await self.ledger.require_idle()
                 if await self.ledger.try_write(entries()):
                     break
-            self._check()
+            self.journal = self.ledger.open_run()
+            self.check()
         except BaseException:
-            await self.release()
+            await uninterrupted(self.release)
             raise
 
-    def _check(self) -> Journal:
+    def check(self, *, late: bool = False) -> Journal:
+        """The journal, or `RunSuperseded` if what has been read shows that this writer's time is over."""
         journal = self.ledger.journal
-        if journal is None or (journal.mark.holder != self._token and journal.mark != self._last_mark):
+        if (
+            journal is None
+            or (self._stopped and not late)
+            or (journal.mark.holder != self._token and journal.mark != self._last_mark)
+            # A log that was put back to an earlier state would have its calls run again.
+            or (journal is not self.journal and not self.journal.started_keys <= journal.started_keys)
+        ):
             raise RunSuperseded(f"this run no longer holds session {self.ledger.id!r}, so it cannot go on")
         self.journal = journal
         return journal
@@ -74,19 +87,32 @@ class Writer:
         """Take in what others have written, and raise if one of them has taken over."""
         async with self._lock:
             await self.ledger.catch_up()
-            self._check()
+            self.check()
 
-    async def write(self, decide: Callable[[Journal], Sequence[SessionEntry]]) -> None:
-        """Append what `decide` makes of the current journal."""
+    async def write(self, decide: Decide, *, late: bool = False) -> None:
+        """Append what `decide` makes of the current journal.
+
+        A `late` write may follow `stop` and this writer's own pause, as long as nobody has resumed.
+        """
         async with self._lock:
-            await self.ledger.write(lambda: decide(self._check()))
+            await self.ledger.write(lambda: decide(self.check(late=late)))
+            self.check(late=late)
 
-    def closing_mark(self, *, finished: bool, reason: str | None) -> RunMark:
-        """The holder's last mark. After a pause, a tool that is still running may yet record its result."""
-        self._last_mark = next_mark(self.journal, "finished" if finished else "paused", reason)
-        return self._last_mark
+    def stop(self) -> None:
+        """From now on, allow late writes only, so that no other task starts a tool."""
+        self._stopped = True
+
+    async def write_last(self, decide: Decide) -> None:
+        """`write`, for the batch that ends with the holder's closing mark."""
+
+        def entries() -> Sequence[SessionEntry]:
+            batch = decide(self.check(late=True))
+            self._last_mark = batch[-1]
+            return batch
+
+        async with self._lock:
+            await self.ledger.write(entries)
 
     async def release(self) -> None:
         """Let others take the session at once."""
-        with anyio.CancelScope(shield=True):
-            await self.ledger.log._holders.release(self._token)
+        await self.ledger.log._holders.release(self._token)

@@ -8,7 +8,8 @@ from agentstate.records.entries import Message, SessionEntry
 from agentstate.records.pause import ModelSnapshot, PausedExecutionState, PendingToolCall, RequestSource
 from agentstate.runs import decisions, paused
 from agentstate.runs.ledger import Ledger
-from agentstate.runs.run import Run, setting
+from agentstate.runs.run import Run
+from agentstate.runs.setting import setting
 from agentstate.session.history import History
 from agentstate.store import checks
 

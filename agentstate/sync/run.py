@@ -25,7 +25,13 @@ class SyncRun(Front[Run]):
     context = plain(Run.context)
 
     def __enter__(self) -> Self:
-        portal.call(self._target.__aenter__)
+        was_new = self._target._stage == "new"
+        try:
+            portal.call(self._target.__aenter__)
+        except BaseException as error:
+            if was_new and self._target._stage == "live":  # Ctrl-C came too late to stop it.
+                self.__exit__(type(error), error, None)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -1,0 +1,48 @@
+"""Work that must not depend on the caller's task."""
+
+import asyncio
+import importlib
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias
+
+import anyio
+
+from agentstate.backends.workers import outlast
+
+Job: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
+
+_tasks: set[asyncio.Task[None]] = set()  # A loop keeps only weak references to its tasks.
+
+
+def _asyncio_task(job: Job) -> asyncio.Task[None] | None:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+    task = loop.create_task(job())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+def spawn(job: Job) -> None:
+    """Start a job in the background.
+
+    Not in a task group: one that stayed open around the caller's block would wrap its exceptions, and break
+    a block that yields, as a streaming web handler does.
+    """
+    if _asyncio_task(job) is None:
+        importlib.import_module("trio").lowlevel.spawn_system_task(job)
+
+
+async def uninterrupted(job: Job) -> None:
+    """Run a job to its end before any cancellation goes on. A shield alone does not stop `Task.cancel`."""
+    with anyio.CancelScope(shield=True):
+        if (task := _asyncio_task(job)) is None:
+            return await job()
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            await outlast(task)
+            raise
+        return task.result()
