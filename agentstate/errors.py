@@ -54,6 +54,14 @@ class CorruptSession(AgentStateError):
         self.problem = problem
 
 
+class CheckpointNotFound(AgentStateError, LookupError):
+    """The session has no such checkpoint. Nothing was written."""
+
+
+class CorruptCheckpoint(AgentStateError):
+    """A checkpoint file is damaged, or is some other file."""
+
+
 class VersionError(AgentStateError):
     """Stored data is newer than this program, or older with no migration step that applies."""
 

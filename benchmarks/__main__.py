@@ -6,6 +6,7 @@ import importlib
 SUITES = {
     "retention": "what compaction keeps of the values that an agent goes on to use",
     "store": "appends, loads and concurrent writers, beside the OpenAI Agents SDK's SQLiteSession",
+    "checkpoints": "the disk that a checkpoint at every turn takes",
     "growth": "what calls cost at 100,000 entries, over their cost at 1,000",
 }
 

@@ -17,6 +17,7 @@ from msgspec import inspect
 from agentstate.errors import InvalidValue
 from agentstate.records import entries, json_text, runs
 from agentstate.records.base import Record, brief
+from agentstate.records.checkpoints import Interrupt
 from agentstate.records.entries import SessionEntry, UnknownEntry
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import BasePart, UnknownPart
@@ -37,6 +38,7 @@ ENTRY_TYPES: tuple[type[SessionEntry], ...] = (
     runs.ToolStep,
     runs.StreamChunk,
     runs.Checkpoint,
+    Interrupt,
 )
 _EXACT = "_surrogates"  # An unknown field, so that the fast decoder cannot join two surrogates.
 _NATIVE = "agentstate"  # The format of an UnknownPart that a newer release wrote.

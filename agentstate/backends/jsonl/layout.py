@@ -14,6 +14,14 @@ _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")  # Not file names o
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 
 
+def file_stem(id: str) -> str:
+    """A file name without its suffix, safe on every system and different for each id."""
+    if _PLAIN.fullmatch(id) and not _DEVICE.match(id):
+        return id
+    # The digest keeps ids apart even where the file system ignores case. No plain id has a `~`.
+    return f"{_UNSAFE.sub('_', id)[:80].lstrip('-')}~{key_digest(id).hex()}"
+
+
 class Folder:
     """A store's folder. What is not a log, or bytes set aside from one, is in `.agentstate` inside it."""
 
@@ -41,10 +49,7 @@ class Files:
         self.id = id
         self.folder = folder
         self.digest = key_digest(id).hex()
-        self.stem = id
-        if not _PLAIN.fullmatch(id) or _DEVICE.match(id):
-            # The digest keeps ids apart even where the file system ignores case. No plain id has a `~`.
-            self.stem = f"{_UNSAFE.sub('_', id)[:80].lstrip('-')}~{self.digest}"
+        self.stem = file_stem(id)
         self.log = f"{folder.path}{os.sep}{self.stem}{SUFFIX}"
         self.stripe = self.digest[:3]
         # Sessions share 4,096 lock files, so that none ever has to be removed.

@@ -1,0 +1,164 @@
+"""A folder of snapshots, one JSON file each."""
+
+import builtins
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from agentstate.backends import disk
+from agentstate.backends.jsonl.layout import file_stem
+from agentstate.backends.locks import FileLock
+from agentstate.backends.workers import Workers
+from agentstate.errors import AgentStateError, CorruptCheckpoint, InvalidValue
+from agentstate.records.base import brief
+from agentstate.records.checkpoints import SessionSnapshot
+from agentstate.snapshots import checkpoints, file_format
+from agentstate.store import checks
+from agentstate.store.log import OnError
+
+T = TypeVar("T")
+
+logger = logging.getLogger("agentstate")
+
+_SUFFIX = ".json"
+_LOCK_SECONDS = 30.0
+
+
+class FileCheckpointStore:
+    """Keeps each `SessionSnapshot` in a file that needs nothing else. Any number of processes may share it.
+
+    With `max_per_session`, a save removes the oldest snapshots of the same session beyond that number.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, max_per_session: int | None = None
+    ) -> None:
+        checks.number(max_per_session, "max_per_session", least=1)
+        given = self.default_dir() if path is None else path
+        text = os.fspath(given) if isinstance(given, os.PathLike) else given
+        if not isinstance(text, str) or not text or "\0" in text:
+            raise InvalidValue(f"path must be the path of a folder, not {brief(path)}")
+        self.path = Path(os.path.abspath(os.path.expanduser(text)))
+        self.max_per_session = max_per_session
+        self._workers = Workers(4)
+
+    def __repr__(self) -> str:
+        return f"FileCheckpointStore({str(self.path)!r})"
+
+    @staticmethod
+    def default_dir() -> Path:
+        """`agentstate/checkpoints` in the platform's folder for user data."""
+        import platformdirs
+
+        return platformdirs.user_data_path("agentstate", appauthor=False) / "checkpoints"
+
+    async def save(self, snapshot: SessionSnapshot) -> None:
+        """Write a snapshot atomically and durably, in the place of any with the same id."""
+        checkpoints.check(snapshot)
+        file, data = self._file(snapshot.id), file_format.encode(snapshot)
+        id, session_id = snapshot.id, snapshot.session_id
+
+        def write() -> None:
+            disk.make_folder(str(self.path))
+            with self._locked():
+                disk.replace_file(file, [data], self._temporary)
+                try:
+                    self._prune(session_id, id)
+                except OSError as error:  # The save itself stands, and the next one tries again.
+                    logger.warning("Old checkpoints in %s could not be removed: %s", self.path, error)
+
+        await self._run("save a checkpoint in", write, lane="write")
+
+    async def load(self, id: str) -> SessionSnapshot | None:
+        """The snapshot with an id, or None. A damaged file raises `CorruptCheckpoint`."""
+        file = self._file(id)
+        return await self._run("read", lambda: self._read(file, with_entries=True))
+
+    async def list(
+        self, session_id: str | None = None, *, on_error: OnError | None = None
+    ) -> builtins.list[str]:
+        """The ids of all snapshots, or of one session's, newest first.
+
+        A file that cannot be read is left out, and its error goes to `on_error`, or else to the logger.
+        """
+        checks.of_type(session_id, str, "session_id")
+        found, errors = await self._run("list", self._scan)
+        for error in errors:
+            if on_error is None:
+                logger.warning("A checkpoint was left out: %s", error)
+            else:
+                on_error(error)
+        return [each.id for each in found if session_id in (None, each.session_id)]
+
+    async def delete(self, id: str) -> bool:
+        """Remove a snapshot, even a damaged one, and say whether there was one."""
+        file = self._file(id)
+
+        def remove() -> bool:
+            if not self.path.exists():
+                return False
+            with self._locked():
+                disk.remove(self._temporary)  # A killed save may have left the same content there.
+                existed = disk.remove(file)
+                disk.sync_folder(str(self.path))
+                return existed
+
+        return await self._run("delete a checkpoint in", remove, lane="write")
+
+    async def _run(self, action: str, step: Callable[[], T], lane: str | None = None) -> T:
+        with disk.translating(action, self.path):
+            return await self._workers.run(step, lane)
+
+    def _file(self, id: str) -> str:
+        checks.session_id(id, "a checkpoint's id")
+        return os.path.join(self.path, file_stem(id) + _SUFFIX)
+
+    @property
+    def _temporary(self) -> str:
+        """One name serves all saves, since they hold the lock. So leftovers never pile up."""
+        return os.path.join(self.path, ".saving.tmp")
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Without this, two saves could each prune the other's file."""
+        with contextlib.closing(FileLock(os.path.join(self.path, ".lock"))) as lock:
+            lock.acquire(_LOCK_SECONDS, f"the folder {self.path}")
+            yield
+
+    def _read(self, file: str, *, with_entries: bool) -> SessionSnapshot | None:
+        with disk.translating("read", file):
+            try:
+                data = Path(file).read_bytes()
+            except FileNotFoundError:
+                return None
+        snapshot = file_format.decode(data, file, with_entries=with_entries)
+        if self._file(snapshot.id) != file:
+            name = os.path.basename(self._file(snapshot.id))
+            raise CorruptCheckpoint(
+                f"{file} holds the checkpoint {snapshot.id!r}, so its name must be {name}"
+            )
+        return snapshot
+
+    def _scan(self) -> tuple[builtins.list[SessionSnapshot], builtins.list[AgentStateError]]:
+        found, errors = [], []
+        for name in os.listdir(self.path) if self.path.exists() else ():
+            file = os.path.join(self.path, name)
+            if name.endswith(_SUFFIX) and not name.startswith(".") and os.path.isfile(file):
+                try:
+                    if snapshot := self._read(file, with_entries=False):
+                        found.append(snapshot)
+                except AgentStateError as error:
+                    errors.append(error)
+        return sorted(found, key=lambda each: (each.created_at, each.id), reverse=True), errors
+
+    def _prune(self, session_id: str | None, saved: str) -> None:
+        if self.max_per_session is None:
+            return
+        others = [each.id for each in self._scan()[0] if each.session_id == session_id and each.id != saved]
+        if surplus := others[self.max_per_session - 1 :]:
+            for id in surplus:
+                disk.remove(self._file(id))
+            disk.sync_folder(str(self.path))
