@@ -9,7 +9,7 @@ CODE := agentstate benchmarks examples tests
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.core
-	@$(BIN)/python examples/two_processes.py
+	@$(BIN)/python examples/kill_and_resume.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)

@@ -80,7 +80,14 @@ def test_each_command_and_option_is_documented(name):
     assert {option for option in options if f"`{option}" not in manual} == set()
 
 
-def test_the_demo_runs():
+def test_the_demo_refunds_once_across_a_kill():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "kill_and_resume.py"], text=True)
+    assert printed.count("the bank pays") == 1
+    assert "SIGKILL" in printed and "is on its way." in printed
+    assert len(set(re.findall(r"Process (\d+)", printed))) == 2
+
+
+def test_the_example_of_two_processes_runs():
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / "two_processes.py"], text=True)
     assert printed.count("equal to the original") == 2
     assert len(set(re.findall(r"Process (\d+)", printed))) == 2
