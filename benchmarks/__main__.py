@@ -8,6 +8,7 @@ SUITES = {
     "store": "appends, loads and concurrent writers, beside the OpenAI Agents SDK's SQLiteSession",
     "checkpoints": "the disk that a checkpoint at every turn takes",
     "growth": "what calls cost at 100,000 entries, over their cost at 1,000",
+    "streaming": "how soon streamed text is on disk, and in how many writes",
 }
 
 

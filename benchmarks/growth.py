@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 import agentstate
-from agentstate import Message, Session, SummarizingCompactor
+from agentstate import Message, Session, SummarizingCompactor, ToolCall
 
 CALLS: dict[str, Callable[[Session], Awaitable[object]]] = {
+    "paused state": lambda session: session.paused(),
     "compacted context": lambda session: session.context(),
 }
 _BACKENDS = {"JSONL": "sessions", "SQLite": "agents.db"}
@@ -44,6 +45,8 @@ async def _fill(place: Path, size: int) -> None:
             numbers = range(start, min(start + _BATCH, size))
             await session.append(*(Message("assistant" if n % 2 else "user", text) for n in numbers))
             await session.compact(compactor)
+        async with session.run("Book it") as run:  # Left with a call open, so paused.
+            await run.add(Message.assistant(ToolCall("c1", "book")))
 
 
 async def _measure(

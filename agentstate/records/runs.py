@@ -38,7 +38,8 @@ class ToolStep(SessionEntry, tag="tool_step"):
     """A step in the life of call number `index` of the message at the position `message`.
 
     `digest` binds a request or an approval to the call's name and arguments. `key` is the idempotency key
-    that the call started under. A call that is finished or skipped has its result in the next entry.
+    that the call started under. A call that is finished or skipped has its result in the next entry. A
+    retry that names the `key` takes back a start whose tool was never called.
     """
 
     event: ToolEvent
