@@ -9,6 +9,8 @@ SUITES = {
     "checkpoints": "the disk that a checkpoint at every turn takes",
     "growth": "what calls cost at 100,000 entries, over their cost at 1,000",
     "streaming": "how soon streamed text is on disk, and in how many writes",
+    "search": "indexing and query speed, beside plain whoosh and SQLite FTS5",
+    "search_quality": "how often search finds the turns that answer a question",
 }
 
 
