@@ -65,7 +65,7 @@ async def recalls(conversation: Conversation, location: str, index: SearchIndex 
             return found
         finally:
             for id in conversation.sessions:
-                await store.session(id).delete()
+                await store.delete(id)
 
 
 def plain_recalls(conversation: Conversation) -> list[float]:
