@@ -7,6 +7,7 @@ on case. A term has 1 to 250 bytes of UTF-8, and no white space or NUL.
 
 import functools
 import hashlib
+import operator
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ _MARK = "[\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff]"
 _LETTERS = rf"(?:[^\W_{_UNSPACED}]++|{_MARK})++"
 _PIECE = re.compile(
     rf"(?P<unspaced>[{_UNSPACED}]+)"
-    rf"|(?P<name>{_LETTERS}(?:[-_./\\:@'’]++{_LETTERS})*+(?:\+\+(?![+A-Za-z])|#(?![#A-Za-z0-9]))?)"
+    rf"|(?P<name>{_LETTERS}(?:[-_./\\:@'’]++{_LETTERS}){{0,32}}+(?:\+\+(?![+A-Za-z])|#(?![#A-Za-z0-9]))?)"
     r"|[\u2600-\u27bf\U0001f300-\U0001faff]"
 )
 # Hangul and voiced kana may be written decomposed, as in file names on macOS.
@@ -43,6 +44,7 @@ _FOLDED = dict.fromkeys(range(0x300, 0x370), "") | {
     ord(letter): plain for letter, plain in zip("’øłđıæœ", [*"'oldi", "ae", "oe"], strict=True)
 }
 _LONGEST_TERM = 60
+_LONGEST_WORD = 240
 _LONGEST_REMEMBERED = 80
 
 
@@ -88,7 +90,7 @@ def _short_term(word: str) -> str:
 
 def _term(word: str) -> str:
     # Normalising takes quadratic time on a long run of accents.
-    return _short_term(word) if len(word) <= 4 * _LONGEST_TERM else _digest(word)
+    return _short_term(word) if len(word) <= _LONGEST_WORD else _digest(word)
 
 
 def pieces(text: str) -> Iterator[Piece]:
@@ -115,7 +117,8 @@ def _name(text: str, start: int, end: int) -> Piece:
     for found in _WORD.finditer(text, start, end):
         left, right = found.span()
         spans.append((left, right))
-        parts += pairwise([left, *(left + joint.start() for joint in _JOINT.finditer(found[0])), right])
+        joints = _JOINT.finditer(found[0], 0, _LONGEST_WORD)
+        parts += pairwise([left, *(left + joint.start() for joint in joints), right])
         extras += (number.span() for number in _NUMBER.finditer(text, left, right))
         if found.end(1) - left > 1:  # "count++" has the word "count", but "C++" is not "C".
             extras.append(found.span(1))
@@ -127,13 +130,24 @@ def _name(text: str, start: int, end: int) -> Piece:
 
 
 def _chunk_terms(chunk: str) -> Terms:
+    """The terms of `pieces`, sooner, because their places are not worked out."""
     if plain := _PLAIN.fullmatch(chunk):
         return Terms([_term(plain[1])], [])
-    found = Terms([], [])
-    for piece in pieces(chunk):
-        found.sequence.extend([word.term for word in piece.words])
-        found.extras.extend([word.term for word in piece.extras])
-    return found
+    sequence: list[str] = []
+    extras: list[str] = []
+    for found in _PIECE.finditer(chunk):
+        if found.lastgroup == "unspaced":
+            characters = list(map(_short_term, _CHARACTER.findall(found[0])))
+            sequence += characters
+            extras += map(operator.add, characters, characters[1:])
+        elif len(found[0]) < len(chunk):
+            inner = _terms_of_chunk(found[0])
+            sequence += inner.sequence
+            extras += inner.extras
+        else:
+            piece = next(pieces(chunk))
+            return Terms([word.term for word in piece.words], [word.term for word in piece.extras])
+    return Terms(sequence, extras)
 
 
 _remembered_terms = functools.lru_cache(50_000)(_chunk_terms)

@@ -151,6 +151,7 @@ def test_any_text_gives_sound_terms_and_finds_itself():
         sequence, extras = words.terms(text)
         check_terms([*sequence, *extras, *parse(text).terms])
         assert sequence == [word.term for piece in words.pieces(text) for word in piece.words]
+        assert extras == [word.term for piece in words.pieces(text) for word in piece.extras]
         assert matches(text, text) == bool(sequence), ascii(text)
 
 
