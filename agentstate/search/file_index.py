@@ -1,0 +1,260 @@
+"""What the engines that keep files share: one thread, the lock, recovery, and the fall back to memory."""
+
+import contextlib
+import os
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import ClassVar, TypeVar
+
+from agentstate.backends import forking
+from agentstate.backends.workers import Workers
+from agentstate.errors import AgentStateError, InvalidValue
+from agentstate.records.base import brief
+from agentstate.search import words
+from agentstate.search.index import Filters, Found, IndexLost, Progress, SearchIndex, Turn, Update
+from agentstate.search.index_folder import IndexFolder, erase_indexes, locked
+from agentstate.search.query import Query
+
+T = TypeVar("T")
+
+_LAYOUT = 1
+"""Raise this with any change to what an engine's files hold."""
+
+
+class Engine(ABC):
+    """The blocking half of an index, used by one thread. It starts empty, and touches no file until told to."""
+
+    @abstractmethod
+    def load(self, state: bytes) -> None:
+        """Open the files, which have been checked, as of some `snapshot`."""
+
+    @abstractmethod
+    def snapshot(self) -> tuple[Collection[str], bytes]:
+        """The names of the files in use, and the state for `load`."""
+
+    @abstractmethod
+    def progress(self, keys: Collection[str] | None) -> dict[str, Progress]:
+        """As in `SearchIndex`."""
+
+    def remembers(self, keys: Collection[str] | None) -> bool:
+        """Whether `progress` would read no file."""
+        return True
+
+    @abstractmethod
+    def write(self, updates: Sequence[Update]) -> None:
+        """Apply updates, whatever their `before`."""
+
+    @abstractmethod
+    def find(self, query: Query, filters: Filters, limit: int) -> Found:
+        """As in `SearchIndex`."""
+
+    @abstractmethod
+    def locate(self, turns: Collection[Turn], filters: Filters) -> dict[Turn, int]:
+        """As in `SearchIndex`."""
+
+    def erase(self, keys: Collection[str]) -> bool:
+        """Leave nothing of some sessions in the files in use, or return False to have the index emptied."""
+        return False
+
+
+class FileIndex(SearchIndex):
+    """An index in the store's folder or in `path`, and in memory where neither can be written."""
+
+    engine_name: ClassVar[str]
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        if path is not None and not (isinstance(path, str | os.PathLike) and _is_path(os.fspath(path))):
+            raise InvalidValue(f"path must name a folder, not {brief(path)}")
+        self._root = None if path is None else os.path.realpath(os.path.expanduser(path))
+        self._store: str | None = None
+        self._is_attached = False
+        self._workers = Workers(1)
+        self.reset_after_fork()
+        forking.reset_after_fork(self)
+
+    def reset_after_fork(self) -> None:
+        """Start afresh, since the parent may have been in the middle of a change."""
+        self._is_placed = False
+        self._folder: IndexFolder | None = None
+        self._forget()
+
+    @abstractmethod
+    def _new_engine(self, folder: str | None) -> Engine:
+        """An empty engine for a folder, or for memory."""
+
+    def attach(self, folder: str | None) -> None:
+        folder = folder and os.path.abspath(folder)
+        if self._is_attached and (folder is None or folder != self._store):
+            raise InvalidValue(f"this {type(self).__name__} serves a store already; make one for each store")
+        self._is_attached, self._store, self._root = True, folder, self._root or folder
+
+    async def identity(self) -> str:
+        def read() -> str:
+            self._refresh()
+            return self._identity
+
+        return await self._run(read)
+
+    async def progress(self, keys: Collection[str] | None) -> dict[str, Progress]:
+        def read() -> dict[str, Progress]:
+            self._refresh()
+            if self._engine and not self._engine.remembers(keys):
+                self._refresh(files=True)
+            return self._engine.progress(keys) if self._engine else {}
+
+        return await self._run(read)
+
+    async def update(self, updates: Sequence[Update]) -> None:
+        await self._run(lambda: self._update(updates))
+
+    async def find(self, query: Query, filters: Filters, limit: int) -> Found:
+        def read() -> Found:
+            self._refresh(files=True)
+            if self._engine:
+                return self._engine.find(query, filters, limit)
+            return Found([], 0, 0.0, [0] * len(query.terms))
+
+        return await self._run(read)
+
+    async def locate(self, turns: Collection[Turn], filters: Filters) -> dict[Turn, int]:
+        def read() -> dict[Turn, int]:
+            self._refresh(files=True)
+            return self._engine.locate(turns, filters) if self._engine else {}
+
+        return await self._run(read)
+
+    async def erase(self, keys: Collection[str]) -> None:
+        await self._workers.run(lambda: self._erase(keys))
+
+    async def close(self) -> None:
+        def let_go() -> None:
+            if self._folder and self._engine:  # An index in memory would have to be rebuilt.
+                self._forget()
+
+        await self._workers.run(let_go)
+
+    async def _run(self, step: Callable[[], T]) -> T:
+        return await self._workers.run(lambda: self._guarded(step))
+
+    def _guarded(self, step: Callable[[], T]) -> T:
+        self._place()
+        try:
+            return step()
+        except (AgentStateError, IndexLost):
+            raise
+        except BaseException as error:  # Damage can raise anything, and a panic in Rust is no `Exception`.
+            self._forget()
+            if folder := self._folder:
+                with contextlib.suppress(OSError), locked(folder.root):
+                    folder.empty()
+            raise IndexLost(f"the search index failed: {error!r}") from error
+
+    def _place(self) -> None:
+        # A link in place of a store's folder for indexes may have come with the store, and lead anywhere.
+        if not self._is_placed and self._root and not os.path.islink(self._root):
+            from importlib.metadata import version
+
+            name = f"{self.engine_name}-{version(self.engine_name)}-words{words.VERSION}-layout{_LAYOUT}"
+            self._folder = IndexFolder(self._root, name, self._store)
+        self._is_placed = True
+
+    def _forget(self) -> None:
+        self._engine: Engine | None = None
+        self._signed: bytes | None = None
+        self._identity = secrets.token_hex(16)
+
+    def _is_current(self, folder: IndexFolder, *, files: bool) -> bool:
+        return folder.signed() == self._signed and not (files and self._engine and not folder.is_untouched())
+
+    def _refresh(self, *, files: bool = False) -> None:
+        """See what other processes did. With `files`, also whether anything else changed the files."""
+        if not self._folder or self._is_current(self._folder, files=files):
+            return
+        if self._folder.signed() is None:
+            self._forget()
+            return
+        with contextlib.suppress(IndexLost), self._holding(self._folder):
+            pass
+
+    @contextlib.contextmanager
+    def _holding(self, folder: IndexFolder) -> Iterator[None]:
+        """Hold the lock, with the engine up to date. If the folder cannot be written, move to memory."""
+        try:
+            with locked(folder.root):
+                folder.remove_outdated()
+                if not self._is_current(folder, files=True):
+                    self._load(folder)
+                try:
+                    yield
+                except BaseException:
+                    with contextlib.suppress(OSError):
+                        folder.empty()
+                    raise
+        except OSError as error:
+            self._forget()
+            if not isinstance(error, FileNotFoundError):  # That only means that it was removed meanwhile.
+                self._folder = None
+            raise IndexLost(f"the search index could not be written: {error}") from error
+
+    def _load(self, folder: IndexFolder) -> None:
+        signed = folder.signed()
+        if signed and (manifest := folder.check(signed)):
+            engine = self._engine or self._new_engine(folder.path)
+            with contextlib.suppress(OSError, ValueError):
+                engine.load(manifest.state)
+                self._engine, self._signed, self._identity = engine, signed, manifest.identity
+                return
+        self._forget()
+        folder.empty()
+
+    def _due(self, updates: Sequence[Update]) -> list[Update]:
+        known = self._engine.progress([update.key for update in updates]) if self._engine else {}
+        due = {update.key: update for update in updates if known.get(update.key) == update.before}
+        return [update for update in due.values() if update.before or update.after]
+
+    def _update(self, updates: Sequence[Update]) -> None:
+        self._refresh()
+        if not self._engine and not self._due(updates):
+            return
+        if folder := self._folder:
+            had_nothing = not self._engine
+            try:
+                with self._holding(folder):
+                    if due := self._due(updates):
+                        if not self._engine:
+                            os.mkdir(folder.path, 0o700)
+                            self._engine = self._new_engine(folder.path)
+                        self._engine.write(due)
+                        self._signed = folder.seal(self._identity, *self._engine.snapshot())
+                return
+            except IndexLost:
+                if self._folder or not had_nothing:
+                    raise
+        if due := self._due(updates):
+            self._engine = self._engine or self._new_engine(None)
+            self._engine.write(due)
+
+    def _erase(self, keys: Collection[str]) -> None:
+        def rewrite() -> bool:
+            if not self._folder or self._folder.signed() is None:
+                return False
+            with self._holding(self._folder):
+                if not (self._engine and self._engine.erase(keys)):
+                    return False
+                self._identity = secrets.token_hex(16)
+                self._signed = self._folder.seal(self._identity, *self._engine.snapshot())
+                return True
+
+        with contextlib.suppress(IndexLost):
+            if self._guarded(rewrite):
+                return
+        if not self._folder and self._engine and self._engine.erase(keys):
+            self._identity = secrets.token_hex(16)
+        else:
+            self._forget()
+        erase_indexes(self._root, lambda engine: engine == self.engine_name)
+
+
+def _is_path(path: object) -> bool:
+    return isinstance(path, str) and path != "" and "\0" not in path
