@@ -61,6 +61,7 @@ class _File(msgspec.Struct, array_like=True):
     """Rows are kept by column, which takes far less memory."""
 
     whoosh: dict[str, bytes]
+    labels: frozenset[str]
     keys: list[str]
     numbers: bytes
     data: list[bytes]
@@ -76,6 +77,9 @@ def build(rows: Sequence[Row]) -> bytes:
                 holders = postings[field]
                 for term in text.split():
                     holders[term].append(number)
+    keys, data = [row.key for row in rows], [row.data for row in rows]
+    for key in set(keys):  # The column of keys answers for these labels.
+        postings["label"].pop(key, None)
     storage = RamStorage()
     writer = _CODEC.field_writer(storage, _NAMES)
     for field, holders in postings.items():
@@ -88,8 +92,8 @@ def build(rows: Sequence[Row]) -> bytes:
         writer.finish_field()
     writer.close()
     numbers = array("q", [each for row in rows for each in (row.turn, row.position, row.time, row.length)])
-    keys, data = [row.key for row in rows], [row.data for row in rows]
-    return msgspec.msgpack.encode(_File(storage.files, keys, numbers.tobytes(), data))
+    file = _File(storage.files, frozenset(postings["label"]), keys, numbers.tobytes(), data)
+    return msgspec.msgpack.encode(file)
 
 
 class Segment:
@@ -100,6 +104,7 @@ class Segment:
         storage = RamStorage()
         storage.files = file.whoosh
         self._terms = _CODEC.terms_reader(storage, _NAMES)
+        self._labels = file.labels
         numbers = array("q", file.numbers)
         self.turns, self.positions, self.times, self.lengths = (numbers[at::4] for at in range(4))
         self.sessions: dict[str, dict[int, int]] = {}
@@ -174,6 +179,6 @@ class Segment:
     def with_label(self, labels: frozenset[str], among: set[int]) -> set[int]:
         """Those of some rows that have any of some labels."""
         found = {number for number in among if self.keys[number] in labels}
-        for label in labels.difference(self.sessions) if len(found) < len(among) else ():
+        for label in labels & self._labels if among else ():
             found |= among.intersection(self.postings(label, "label"))
         return found

@@ -319,3 +319,16 @@ def test_misuse_is_named(engine, monkeypatch):
     monkeypatch.setitem(sys.modules, "tantivy", None)
     with pytest.raises(Unsupported, match=r"pip install .*\[tantivy\]"):
         TantivyIndex()
+
+
+async def test_processes_update_and_search_at_once(engine, root):
+    code = f"""
+async def main(index, key):
+    for turn in range(10):
+        await add(index, key, "apple " + key, title="fruit")
+        assert len(await find(index, key)) == turn + 1
+asyncio.run(main({engine.__name__}(sys.argv[1]), sys.argv[2]))
+"""
+    with script(code, root, A) as one, script(code, root, B) as two:
+        assert (one.wait(), two.wait()) == (0, 0)
+    assert len(await find(engine(root), "apple fruit")) == 22
