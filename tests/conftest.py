@@ -1,10 +1,17 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+
+# Set at import, so that fixtures of any scope and their subprocesses keep out of the user's own folder.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="agentstate-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

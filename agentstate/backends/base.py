@@ -4,14 +4,16 @@ import builtins
 import hashlib
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
 from agentstate.errors import AgentStateError, SequenceConflict, VersionError
 from agentstate.records.base import now_utc
 from agentstate.records.meta import ListOptions, SessionMeta
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
@@ -21,6 +23,18 @@ CHUNK_BYTES = 256 * 1024
 
 Listing: TypeAlias = tuple[list[SessionMeta], list[AgentStateError]]
 """A page of sessions, and an error for each session that could not be read."""
+
+
+class Changes(NamedTuple):
+    """The next cursor, and what has changed since the last one. `ids` is None if anything may have.
+
+    Every session that was written is among `ids`, and every one that was deleted is either there or has its
+    `key_digest` in `deleted`. Both may name more.
+    """
+
+    cursor: object
+    ids: Collection[str] | None
+    deleted: Collection[bytes] = ()
 
 
 class Row(NamedTuple):
@@ -65,6 +79,10 @@ class Selection(msgspec.Struct):
         return range(max(self.start, stop - self.last), stop)
 
 
+Read: TypeAlias = tuple[str, Selection, Sink]
+"""The arguments of `Backend.read`."""
+
+
 class Outdated(VersionError):
     """An append found the session at another version than the writer's."""
 
@@ -105,6 +123,7 @@ class Backend(ABC):
 
     location: str
     holders: Holders
+    index_folder: str | None = None
 
     @abstractmethod
     async def append(self, write: Append) -> SessionMeta:
@@ -118,9 +137,23 @@ class Backend(ABC):
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
         """Feed the selected rows to `sink`, all as of one moment, or raise `SessionNotFound`."""
 
+    async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:
+        """The outcome of each of some small reads. A backend may save round trips here."""
+        outcomes: builtins.list[SessionMeta | AgentStateError] = []
+        for read in reads:
+            try:
+                outcomes.append(await self.read(*read))
+            except AgentStateError as error:
+                outcomes.append(error)
+        return outcomes
+
     @abstractmethod
     async def list(self, options: ListOptions) -> Listing:
         """A page of sessions, newest first."""
+
+    async def changes(self, cursor: Any) -> Changes:
+        """What has changed since the call that gave `cursor`, which is None at first."""
+        return Changes(None, None)
 
     async def flagged(self, owner: str | None) -> builtins.list[str] | None:
         """The ids of the sessions whose flag is raised, or None if the backend keeps no index of them."""
@@ -173,6 +206,14 @@ def after_replace(current: SessionMeta | None, floor: int, write: Replace, count
     return msgspec.structs.replace(
         meta, sequence=sequence, generation=sequence, updated_at=updated_at, entry_count=count
     )
+
+
+def outcome(step: Callable[..., T], *args: Any) -> T | AgentStateError:
+    """What a step returns, or the error that it raises."""
+    try:
+        return step(*args)
+    except AgentStateError as error:
+        return error
 
 
 def feed(sink: Sink, rows: Iterable[tuple[int, bytes]]) -> None:

@@ -1,7 +1,10 @@
 """Logs in this process's memory."""
 
+import builtins
+import itertools
 import threading
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import anyio.lowlevel
@@ -10,7 +13,9 @@ from agentstate.backends import forking
 from agentstate.backends.base import (
     Append,
     Backend,
+    Changes,
     Listing,
+    Read,
     Replace,
     Row,
     Selection,
@@ -19,14 +24,16 @@ from agentstate.backends.base import (
     after_replace,
     feed,
     key_digest,
+    outcome,
 )
 from agentstate.backends.holders import MemoryHolders
-from agentstate.errors import SessionNotFound
+from agentstate.errors import AgentStateError, SessionNotFound
 from agentstate.records.codec import META
 from agentstate.records.meta import ListOptions, SessionMeta, keep_last
 from agentstate.records.tracks import is_wanted
 
 _ROWS_BETWEEN_YIELDS = 1000
+_READS_BETWEEN_YIELDS = 100
 
 
 @dataclass
@@ -69,6 +76,8 @@ class MemoryBackend(Backend):
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
         self._floors: dict[bytes, int] = {}
+        self._changes: dict[str | bytes, int] = {}  # Written ids and deleted digests, the latest last.
+        self._change = 0
         self.holders = MemoryHolders()
         self.reset_after_fork()
         forking.reset_after_fork(self)
@@ -86,6 +95,7 @@ class MemoryBackend(Backend):
             log = self._logs.setdefault(write.id, log or _Log())
             if write.key:
                 log.keys.add(write.key)
+            self._count(write.id)
             return log.write(meta, [*write.rows])
 
     async def replace(self, write: Replace) -> SessionMeta:
@@ -95,21 +105,53 @@ class MemoryBackend(Backend):
             old = self._logs.get(id)
             meta = after_replace(old.meta if old else None, self._floor(id), write, len(rows))
             log = self._logs[id] = _Log(keys=old.keys if old else set())
+            self._count(id)
             return log.write(meta, rows)
+
+    def _count(self, changed: str | bytes) -> None:
+        self._change += 1
+        self._changes.pop(changed, None)
+        self._changes[changed] = self._change
+
+    async def changes(self, cursor: int | None) -> Changes:
+        await anyio.lowlevel.checkpoint()
+        with self._lock:
+            if cursor is None:
+                return Changes(self._change, None)
+            recent = [
+                *itertools.takewhile(lambda each: self._changes[each] > cursor, reversed(self._changes))
+            ]
+            ids = [each for each in recent if isinstance(each, str)]
+            return Changes(self._change, ids, [each for each in recent if isinstance(each, bytes)])
 
     def _floor(self, id: str) -> int:
         return self._floors.get(key_digest(id), 0)
 
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
         await anyio.lowlevel.checkpoint()
-        with self._lock:
-            if (log := self._logs.get(id)) is None:
-                raise SessionNotFound(id)
-            meta, positions = log.meta, log.select(selection)
+        log, meta, positions = self._select(id, selection)
         for start in range(0, len(positions), _ROWS_BETWEEN_YIELDS):
             feed(sink, ((at, log.payloads[at]) for at in positions[start : start + _ROWS_BETWEEN_YIELDS]))
             await anyio.lowlevel.checkpoint()
         return meta
+
+    def _select(self, id: str, selection: Selection) -> tuple[_Log, SessionMeta, builtins.list[int]]:
+        with self._lock:
+            if (log := self._logs.get(id)) is None:
+                raise SessionNotFound(id)
+            return log, log.meta, log.select(selection)
+
+    async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:
+        def read(id: str, selection: Selection, sink: Sink) -> SessionMeta:
+            log, meta, positions = self._select(id, selection)
+            sink(positions, [log.payloads[at] for at in positions])
+            return meta
+
+        outcomes = []
+        for start in range(0, len(reads), _READS_BETWEEN_YIELDS):
+            await anyio.lowlevel.checkpoint()
+            outcomes += [outcome(read, *each) for each in reads[start : start + _READS_BETWEEN_YIELDS]]
+        return outcomes
 
     async def list(self, options: ListOptions) -> Listing:
         await anyio.lowlevel.checkpoint()
@@ -121,6 +163,8 @@ class MemoryBackend(Backend):
         with self._lock:
             if log := self._logs.pop(id, None):
                 self._floors[key_digest(id)] = log.meta.sequence
+                del self._changes[id]
+                self._count(key_digest(id))
             return log is not None
 
     async def close(self) -> None:

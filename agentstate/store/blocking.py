@@ -2,17 +2,17 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
-from agentstate.backends.base import Listing
+from agentstate.backends.base import Changes, Listing, outcome
 from agentstate.backends.workers import Workers
 from agentstate.errors import AgentStateError, StorageError
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta
-from agentstate.store import checks
+from agentstate.store import checks, portal
 from agentstate.store.legacy import LegacyStore, checked_copies
-from agentstate.store.log import PagedLog
+from agentstate.store.log import Outcomes, PagedLog, Place, SessionLog
 
 T = TypeVar("T")
 
@@ -36,6 +36,12 @@ class BlockingLog(PagedLog):
             "exclusive": exclusive,
             "pass_options": complete if pass_options is None else pass_options,
         }
+        self._inner: SessionLog | None = getattr(store, "_target", None) if complete else None
+        self._describes_writes = self._settings["pass_options"]
+        if self._inner:
+            self._index_folder = self._inner._index_folder
+            self._content_version = self._inner._content_version
+            self._describes_writes = self._inner._describes_writes
         self._workers = Workers(16) if thread_safe else Workers(1, keep_threads=True)
         self._legacy: LegacyStore | None = None
         self._opening = threading.Lock()
@@ -80,6 +86,38 @@ class BlockingLog(PagedLog):
     async def load(self, id: str, options: LoadOptions | None = None) -> LoadedSession:
         checked = checks.load_arguments(id, options)
         return await self._run(lambda store: store.load(id, checked), id)
+
+    async def _on_portal(self, call: Callable[[], Awaitable[T]]) -> T:
+        return await self._workers.run(lambda: portal.call(call))
+
+    async def _changes(self, cursor: object) -> Changes:
+        if inner := self._inner:
+            return await self._on_portal(lambda: inner._changes(cursor))
+        return await super()._changes(cursor)
+
+    async def _load_page(
+        self, id: str, types: Collection[type[SessionEntry]], span: range
+    ) -> tuple[LoadedSession, int]:
+        if inner := self._inner:
+            return await self._on_portal(lambda: inner._load_page(id, types, span))
+        return await super()._load_page(id, types, span)
+
+    async def _load_places(self, places: Sequence[Place]) -> Outcomes:
+        if inner := self._inner:
+            return await self._on_portal(lambda: inner._load_places(places))
+        if self._settings["pass_options"]:
+            return await super()._load_places(places)
+
+        def load(store: LegacyStore) -> Outcomes:
+            whole = {id: outcome(store.load, id, LoadOptions()) for id in {id for id, _ in places}}
+            return [
+                found._replace(entries=found.entries[max(at, 0) : at + 1])
+                if isinstance(found := whole[id], LoadedSession)
+                else found
+                for id, at in places
+            ]
+
+        return await self._run(load)
 
     async def _list(self, options: ListOptions) -> Listing:
         return await self._run(lambda store: store.list(options))

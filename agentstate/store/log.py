@@ -4,11 +4,11 @@ import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from msgspec import UNSET, UnsetType
 
-from agentstate.backends.base import Holders, Listing
+from agentstate.backends.base import Changes, Holders, Listing
 from agentstate.backends.holders import MachineHolders
 from agentstate.errors import AgentStateError, SequenceConflict, SessionNotFound, Unsupported
 from agentstate.records.entries import SessionEntry
@@ -17,12 +17,28 @@ from agentstate.store import checks
 
 OnError: TypeAlias = Callable[[AgentStateError], object]
 MetaEdit: TypeAlias = Callable[[SessionMeta], SessionMeta]
+Place: TypeAlias = tuple[str, int]
+"""A session's id and a position in it. The position -1 stands for the description alone."""
+Outcomes: TypeAlias = list[LoadedSession | AgentStateError]
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+def options_for(position: int) -> LoadOptions:
+    """What selects the entry at one position, or none for -1."""
+    return LoadOptions(after_position=max(position - 1, -1), before_position=position + 1)
 
 
 class SessionLog(ABC):
     """Five required operations, and optional ones whose defaults are built on those five."""
 
     _holders: Holders = MachineHolders()
+    _index_folder: str | None = None
+    _content_version = 1
+    _describes_writes = True  # Whether every write shows in the session's description.
+    _searcher: _Closable | None = None
 
     @abstractmethod
     async def save(self, id: str, meta: SessionMeta, entries: Iterable[SessionEntry]) -> SessionMeta:
@@ -106,6 +122,27 @@ class SessionLog(ABC):
                 if conflict.actual == meta.sequence:
                     raise
 
+    async def _changes(self, cursor: object) -> Changes:
+        """See `Backend.changes`."""
+        return Changes(None, None)
+
+    async def _load_places(self, places: Sequence[Place]) -> Outcomes:
+        """For each place, the session with just that entry, or what loading it raises."""
+        outcomes: Outcomes = []
+        for id, position in places:
+            try:
+                outcomes.append(await self.load(id, options_for(position)))
+            except AgentStateError as error:
+                outcomes.append(error)
+        return outcomes
+
+    async def _load_page(
+        self, id: str, types: Collection[type[SessionEntry]], span: range
+    ) -> tuple[LoadedSession, int]:
+        """The entries from `span.start` up to the position returned, which the store may move to suit it."""
+        options = LoadOptions(entry_types=types, after_position=span.start - 1, before_position=span.stop)
+        return await self.load(id, options), span.stop
+
     async def _open_run_candidates(self, owner: str | None, on_error: OnError | None) -> Sequence[str]:
         """Ids that include those of all sessions with an open run."""
         return [meta.id for meta in await self.list(owner=owner, on_error=on_error)]
@@ -119,8 +156,10 @@ class SessionLog(ABC):
             f"{type(self).__name__} has no migrator; load, use SessionMigrator.migrate, and save"
         )
 
-    async def close(self) -> None:  # noqa: B027 (a store that holds nothing has nothing to do)
+    async def close(self) -> None:
         """Let go of connections and threads. Optional, and the store opens them again if it is used later."""
+        if self._searcher:
+            await self._searcher.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,25 +1,37 @@
 """The five operations over any of agentstate's own backends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 
-from agentstate.backends.base import Append, Backend, Listing, Outdated, Replace, Row, Selection, key_digest
+from agentstate.backends.base import (
+    Append,
+    Backend,
+    Changes,
+    Listing,
+    Outdated,
+    Replace,
+    Row,
+    Selection,
+    Sink,
+    key_digest,
+)
 from agentstate.backends.workers import require_asyncio
-from agentstate.errors import SequenceConflict, VersionError
+from agentstate.errors import AgentStateError, SequenceConflict, VersionError
 from agentstate.records.codec import decode_entries, encode_entry
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta, keep_last
 from agentstate.records.runs import leaves_run_open
 from agentstate.records.tracks import track_of, wanted_tracks
 from agentstate.store import checks
-from agentstate.store.log import MetaEdit, OnError, PagedLog
+from agentstate.store.log import MetaEdit, OnError, Outcomes, PagedLog, Place
 from agentstate.store.migration import SessionMigrator
 
 _ENCODED_BETWEEN_YIELDS = 250
+_PAGE_BYTES = 2 * 1024 * 1024
 
 
 class NativeLog(PagedLog):
@@ -30,6 +42,8 @@ class NativeLog(PagedLog):
         self._backend = backend
         self._holders = backend.holders
         self._migrator = migrator or SessionMigrator()
+        self._index_folder = backend.index_folder
+        self._content_version = self._migrator.version
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._backend.location!r})"
@@ -91,6 +105,51 @@ class NativeLog(PagedLog):
 
         return LoadedSession(await self._backend.read(id, selection, collect), entries)
 
+    async def _load_places(self, places: Sequence[Place]) -> Outcomes:
+        require_asyncio()
+        found: list[list[SessionEntry]] = [[] for _ in places]
+        reads = [
+            (id, Selection(start=max(position, 0), stop=position + 1), _collector(entries))
+            for (id, position), entries in zip(places, found, strict=True)
+        ]
+        metas = await self._backend.read_many(reads)
+        migrated: dict[str, LoadedSession] = {}
+        outcomes: Outcomes = []
+        for (id, position), meta, entries in zip(places, metas, found, strict=True):
+            if isinstance(meta, AgentStateError):
+                outcomes.append(meta)
+            elif meta.version == self._migrator.version:
+                outcomes.append(LoadedSession(meta, entries))
+            else:
+                try:
+                    whole = migrated[id] = migrated.get(id) or await self.load(id)
+                    outcomes.append(LoadedSession(whole.meta, whole.entries[max(position, 0) : position + 1]))
+                except AgentStateError as error:
+                    outcomes.append(error)
+        return outcomes
+
+    async def _load_page(
+        self, id: str, types: Collection[type[SessionEntry]], span: range
+    ) -> tuple[LoadedSession, int]:
+        require_asyncio()
+        entries: list[SessionEntry] = []
+        size, stop = 0, span.stop
+
+        def collect(positions: Sequence[int], payloads: Sequence[bytes]) -> None:
+            nonlocal size, stop
+            if size < _PAGE_BYTES:
+                entries.extend(decode_entries(positions, payloads))
+                size += sum(map(len, payloads))
+            elif positions:
+                stop = min(stop, positions[0])
+
+        meta = await self._backend.read(id, Selection(wanted_tracks(types), span.start, span.stop), collect)
+        if meta.version == self._migrator.version:
+            return LoadedSession(meta, entries), stop
+        # Steps run on the whole log, so it is cheapest to hand over all the rest.
+        rest = await self.load(id, LoadOptions(entry_types=types, after_position=span.start - 1))
+        return rest, rest.meta.entry_count
+
     async def _migrated(self, stored: LoadedSession) -> LoadedSession:
         return await anyio.to_thread.run_sync(self._migrator.migrate, *stored)
 
@@ -113,6 +172,10 @@ class NativeLog(PagedLog):
         require_asyncio()
         return await self._backend.list(options)
 
+    async def _changes(self, cursor: object) -> Changes:
+        require_asyncio()
+        return await self._backend.changes(cursor)
+
     async def _open_run_candidates(self, owner: str | None, on_error: OnError | None) -> Sequence[str]:
         require_asyncio()
         ids = await self._backend.flagged(owner)
@@ -124,7 +187,14 @@ class NativeLog(PagedLog):
         return await self._backend.delete(id)
 
     async def close(self) -> None:
-        await self._backend.close()
+        try:
+            await super().close()
+        finally:
+            await self._backend.close()
+
+
+def _collector(entries: list[SessionEntry]) -> Sink:
+    return lambda positions, payloads: entries.extend(decode_entries(positions, payloads))
 
 
 async def _encode(entries: Iterable[SessionEntry]) -> list[Row]:

@@ -1,14 +1,28 @@
 """The JSONL backend: each operation is one hop to a worker thread."""
 
+import builtins
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
+from agentstate.backends.base import (
+    Append,
+    Backend,
+    Changes,
+    Listing,
+    Read,
+    Replace,
+    Selection,
+    Sink,
+    outcome,
+)
 from agentstate.backends.holders import FileHolders
+from agentstate.backends.jsonl.changes import Seen, since
 from agentstate.backends.jsonl.layout import Folder
 from agentstate.backends.jsonl.logs import Logs
 from agentstate.backends.workers import Workers
+from agentstate.errors import AgentStateError
 from agentstate.records.meta import ListOptions, SessionMeta
 
 _workers = Workers(16)
@@ -21,6 +35,7 @@ class JsonlBackend(Backend):
         self.location = str(path)
         self._folder = Folder(self.location)
         self._logs = Logs(self._folder, durable=fsync, timeout=timeout)
+        self.index_folder = os.path.join(self._folder.private, "index")
         self.holders = FileHolders(self._folder.holder_prefix)
 
     async def append(self, write: Append) -> SessionMeta:
@@ -35,6 +50,14 @@ class JsonlBackend(Backend):
 
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
         return await _workers.run(partial(self._logs.read, self._folder.files(id), selection, sink))
+
+    async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:
+        return await _workers.run(
+            lambda: [outcome(self._logs.read, self._folder.files(id), *rest) for id, *rest in reads]
+        )
+
+    async def changes(self, cursor: Seen | None) -> Changes:
+        return await _workers.run(partial(since, self.location, self._logs.describe, cursor))
 
     async def list(self, options: ListOptions) -> Listing:
         return await _workers.run(partial(self._logs.list, options))

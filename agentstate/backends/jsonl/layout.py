@@ -22,6 +22,17 @@ def file_stem(id: str) -> str:
     return f"{_UNSAFE.sub('_', id)[:80].lstrip('-')}~{key_digest(id).hex()}"
 
 
+def digest_of_name(stem: str) -> bytes:
+    """The `key_digest` of the id that a file name stands for."""
+    found = re.search(r"~([0-9a-f]{32})$", stem)
+    return bytes.fromhex(found[1]) if found else key_digest(stem)
+
+
+def is_log(name: str) -> bool:
+    """Whether a file in a store's folder is taken for a log."""
+    return name.endswith(SUFFIX) and not name.startswith(".")
+
+
 class Folder:
     """A store's folder. What is not a log, or bytes set aside from one, is in `.agentstate` inside it."""
 

@@ -21,7 +21,7 @@ from agentstate.backends.base import (
 )
 from agentstate.backends.jsonl import keys, select, tail
 from agentstate.backends.jsonl.frames import SEALS, Cursor, Damage, Placed
-from agentstate.backends.jsonl.layout import SUFFIX, Files, Folder
+from agentstate.backends.jsonl.layout import Files, Folder, is_log
 from agentstate.backends.jsonl.reader import LogFile
 from agentstate.backends.locks import FileLock
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound, StorageError
@@ -211,17 +211,20 @@ class Logs:
             except FileNotFoundError:
                 names = []
         metas, errors = [], []
-        for name in sorted(names):
-            if name.endswith(SUFFIX) and not name.startswith("."):
-                path = os.path.join(self._folder.path, name)
-                try:
-                    with disk.translating("read", path):
-                        meta = self._with_log(path, None, os.O_RDONLY, self._describe)
-                except AgentStateError as error:
-                    errors.append(error)
-                else:
-                    metas += [meta] if meta else []
+        for name in sorted(filter(is_log, names)):
+            try:
+                meta = self.describe(name)
+            except AgentStateError as error:
+                errors.append(error)
+            else:
+                metas += [meta] if meta else []
         return options.page(metas), errors
+
+    def describe(self, name: str) -> SessionMeta | None:
+        """The description in the log with a file name, or None if there is no such file."""
+        path = os.path.join(self._folder.path, name)
+        with disk.translating("read", path):
+            return self._with_log(path, None, os.O_RDONLY, self._describe)
 
     def _describe(self, log: LogFile | None) -> SessionMeta | None:
         if log is None:

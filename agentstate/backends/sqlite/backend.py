@@ -5,17 +5,29 @@ import builtins
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from agentstate.backends import forking
-from agentstate.backends.base import Append, Backend, Listing, Replace, Selection, Sink
+from agentstate.backends.base import (
+    Append,
+    Backend,
+    Changes,
+    Listing,
+    Read,
+    Replace,
+    Selection,
+    Sink,
+    outcome,
+)
 from agentstate.backends.holders import FileHolders
+from agentstate.backends.sqlite.changes import Seen, since
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
 from agentstate.backends.sqlite.queries import Queries
 from agentstate.backends.sqlite.schema import Settings
-from agentstate.errors import SessionNotFound
+from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.meta import ListOptions, SessionMeta
 
 Channels = dict[asyncio.AbstractEventLoop, Channel]
@@ -28,6 +40,7 @@ class SqliteBackend(Backend):
         self.location = str(path)
         self._settings = Settings(self.location, fsync, timeout, journal_mode)
         self._queries = Queries(self.location)
+        self.index_folder = f"{path}-index"
         self.holders = FileHolders(lambda: f"{os.path.realpath(path)}-run-")
         self._channels: Channels = {}
         self._lock = threading.Lock()
@@ -62,6 +75,22 @@ class SqliteBackend(Backend):
             return await self._channel().read(partial(self._queries.read, id, selection, sink))
         except NoDatabase:
             raise SessionNotFound(id) from None
+
+    async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:
+        try:
+            return await self._channel().read(
+                lambda db: [outcome(self._queries.read, *read, db) for read in reads]
+            )
+        except NoDatabase:
+            return [SessionNotFound(id) for id, _, _ in reads]
+        except CorruptSession:  # A damaged page ends the transaction, but most sessions are not on it.
+            return await super().read_many(reads)
+
+    async def changes(self, cursor: Seen | None) -> Changes:
+        try:
+            return await self._channel().read(partial(since, cursor))
+        except NoDatabase:
+            return Changes(None, None)
 
     async def list(self, options: ListOptions) -> Listing:
         try:

@@ -16,16 +16,30 @@ import aiosqlite
 from agentstate.backends import disk, forking
 from agentstate.backends.sqlite import schema
 from agentstate.backends.workers import attempts, outlast, still_locked
-from agentstate.errors import CorruptSession, StorageError
+from agentstate.errors import CorruptSession, StorageError, StoreBusy
 
 T = TypeVar("T")
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_UNWRITABLE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 _SQLITE_WAIT = 0.02  # Short, so that between tries a fork can go on and a cancelled call can leave.
 
 
 class NoDatabase(Exception):
     """A reader found that nothing was ever written. Reading creates nothing."""
+
+
+def _is_at_rest(path: str) -> bool:
+    """Whether all commits are in the database file itself."""
+    return not any(os.path.exists(os.path.realpath(path) + side) for side in ("-wal", "-journal"))
+
+
+def _state(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Database:
@@ -53,11 +67,31 @@ class Database:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code == sqlite3.SQLITE_CORRUPT:
                     raise CorruptSession(None, path, "a page of the database", str(error)) from error
+                if code in _UNWRITABLE and not self.writer and (state := _state(path)) and _is_at_rest(path):
+                    return self._read_at_rest(work, state)
                 if code not in _BUSY:
                     action = "write to" if self.writer else "read"
                     raise StorageError(f"could not {action} {path}: {error}") from error
                 busy = error
         raise still_locked(path, self.settings.timeout) from busy
+
+    def _read_at_rest(self, work: Callable[[sqlite3.Connection], T], state: tuple[int, ...]) -> T:
+        """Read a WAL database in a folder where we may not make the side files that its locks need."""
+        path = self.settings.path
+        with self.guard:
+            self.close()
+            try:
+                with contextlib.closing(
+                    sqlite3.connect(f"{Path(path).as_uri()}?immutable=1", uri=True)
+                ) as db:
+                    if not schema.has_tables(db, path):
+                        raise NoDatabase
+                    return work(db)
+            except sqlite3.Error as error:
+                raise StorageError(f"could not read {path}: {error}") from error
+            finally:
+                if state != _state(path):
+                    raise StoreBusy(f"{path} was written to while it was read without a lock; try again")
 
     def _transact_once(self, work: Callable[[sqlite3.Connection], T]) -> T:
         db = self._db = self._db or self._open()

@@ -25,6 +25,7 @@ from agentstate.backends.base import (
     feed,
     key_digest,
 )
+from agentstate.backends.sqlite import changes
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.codec import META
 from agentstate.records.meta import ListOptions, SessionMeta, keep_last
@@ -78,9 +79,11 @@ class Queries:
         row = (_micros(meta.updated_at), _checksum(data), data, key)
         if key is not None and not anew:
             db.execute("UPDATE sessions SET updated_at = ?, checksum = ?, meta = ? WHERE key = ?", row)
+            changes.count(db, key)
             return key
         cursor = db.execute(
-            "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id) VALUES (?,?,?,?,?,?,?)",
+            "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id, change) "
+            f"VALUES (?,?,?,?,?,?,?, {changes.LATEST} + 1)",
             (*row, _blob(meta.id), _blob(meta.owner), _blob(meta.parent_id)),
         )
         return cursor.lastrowid or 0
@@ -143,7 +146,7 @@ class Queries:
             sequence = self._meta(id, *row).sequence
         except CorruptSession:
             sequence = _micros(datetime.now(UTC))  # The sequence is lost, but it was surely below this.
-        db.execute("REPLACE INTO deleted VALUES (?, ?)", (key_digest(id), sequence))
+        db.execute(f"REPLACE INTO deleted VALUES (?, ?, {changes.LATEST} + 1)", (key_digest(id), sequence))
         self._delete_entries(db, row[0])
         db.execute("DELETE FROM idempotency_keys WHERE session = ?", row[:1])
         db.execute("DELETE FROM sessions WHERE key = ?", row[:1])

@@ -18,12 +18,14 @@ _TABLES = (
         owner BLOB,
         parent_id BLOB,
         updated_at INTEGER NOT NULL,
+        change INTEGER NOT NULL,
         checksum INTEGER NOT NULL,
         meta BLOB NOT NULL
     )""",
     "CREATE INDEX sessions_by_age ON sessions (updated_at, id)",
     "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at, id) WHERE owner IS NOT NULL",
     "CREATE INDEX sessions_by_parent ON sessions (parent_id) WHERE parent_id IS NOT NULL",
+    "CREATE INDEX sessions_by_change ON sessions (change)",
     """CREATE TABLE entries (
         slot INTEGER PRIMARY KEY,
         type TEXT,
@@ -35,7 +37,8 @@ _TABLES = (
     "CREATE INDEX entries_by_track ON entries (track) WHERE track IS NOT NULL",
     "CREATE TABLE idempotency_keys (session INTEGER, digest BLOB, PRIMARY KEY (session, digest)) WITHOUT ROWID",
     "CREATE TABLE open_runs (session INTEGER PRIMARY KEY)",
-    "CREATE TABLE deleted (digest BLOB PRIMARY KEY, sequence INTEGER NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE deleted (digest BLOB PRIMARY KEY, sequence INTEGER NOT NULL, change INTEGER NOT NULL) WITHOUT ROWID",
+    "CREATE INDEX deleted_by_change ON deleted (change)",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )

@@ -1,0 +1,110 @@
+"""Which entries to search, and the labels by which an index tells them apart."""
+
+from collections.abc import Collection
+from datetime import UTC, datetime, timedelta
+from typing import get_args
+
+import msgspec
+
+from agentstate.backends.base import key_digest
+from agentstate.errors import InvalidValue
+from agentstate.records.base import brief
+from agentstate.records.entries import Message, Role, SessionEntry
+from agentstate.records.meta import SessionMeta
+from agentstate.records.tracks import track_of, wanted_tracks
+from agentstate.search.index import Filters
+from agentstate.store import checks
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class SessionSearchOptions(msgspec.Struct, kw_only=True, frozen=True, repr_omit_defaults=True):
+    """All filters apply before `max_results`. None means no filter, and an empty list matches nothing.
+
+    `entry_types` is as in `LoadOptions`, with "title" besides. Both times are inclusive. With `all_terms`, an
+    entry must hold every word of the query.
+    """
+
+    session_ids: Collection[str] | None = None
+    owner: str | None = None
+    entry_types: Collection[str | type[SessionEntry]] | None = None
+    roles: Collection[Role] | None = None
+    start_time: datetime | None = None
+    end_time: datetime | None = None
+    max_results: int = 50
+    all_terms: bool = False
+
+
+def session_key(id: str) -> str:
+    """What stands for a session in an index."""
+    return key_digest(id).hex()
+
+
+def _label(kind: str, value: str) -> str:
+    return kind + key_digest(value).hex()
+
+
+def microseconds(moment: datetime) -> int:
+    """A time as an index holds it."""
+    return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+def labels_of(meta: SessionMeta, entry: SessionEntry | None) -> tuple[str, ...]:
+    """The labels of an entry, or of the session's title."""
+    track = "title" if entry is None else track_of(entry)
+    labels = {session_key(meta.id), _label("t", track), _label("t", track.partition(":")[0])}
+    if meta.owner is not None:
+        labels.add(_label("o", meta.owner))
+    if isinstance(entry, Message):
+        labels.add(f"r{entry.role}")
+    return tuple(labels)
+
+
+def passes(filters: Filters, meta: SessionMeta, entry: SessionEntry | None) -> bool:
+    """Whether an entry, or the session's title, passes the filters as it stands in the store."""
+    if filters == Filters():
+        return True
+    labels, time = labels_of(meta, entry), microseconds(entry.timestamp if entry else meta.created_at)
+    return (
+        not any(group.isdisjoint(labels) for group in filters.labels)
+        and (filters.start is None or time >= filters.start)
+        and (filters.end is None or time <= filters.end)
+    )
+
+
+def filters_of(options: SessionSearchOptions) -> Filters:
+    """The options, checked, as an engine takes them."""
+    checks.of_type(options, SessionSearchOptions, "options")
+    checks.of_type(options.owner, str, "owner")
+    checks.moment(options.start_time, "start_time")
+    checks.moment(options.end_time, "end_time")
+    if options.max_results is None:
+        raise InvalidValue("max_results must be a number, not None")
+    checks.number(options.max_results, "max_results")
+    if not isinstance(options.all_terms, bool):
+        raise InvalidValue(f"all_terms must be True or False, not {brief(options.all_terms)}")
+    groups = []
+    if options.session_ids is not None:
+        groups.append(frozenset(map(session_key, _strings(options.session_ids, "session_ids"))))
+    if options.owner is not None:
+        groups.append(frozenset([_label("o", options.owner)]))
+    if (tracks := wanted_tracks(options.entry_types)) is not None:
+        groups.append(frozenset(_label("t", track) for track in tracks))
+    if options.roles is not None:
+        if unknown := set(_strings(options.roles, "roles")) - set(get_args(Role)):
+            raise InvalidValue(f"roles are {', '.join(get_args(Role))}; there is no {brief(min(unknown))}")
+        groups.append(frozenset(f"r{role}" for role in options.roles))
+    start, end = (
+        None if each is None else microseconds(each) for each in (options.start_time, options.end_time)
+    )
+    return Filters(tuple(groups), start, end)
+
+
+def _strings(values: Collection[str], name: str) -> Collection[str]:
+    if (
+        isinstance(values, str)
+        or not isinstance(values, Collection)
+        or not all(isinstance(v, str) for v in values)
+    ):
+        raise InvalidValue(f"{name} must be a list of strings, not {brief(values)}")
+    return values
