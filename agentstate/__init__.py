@@ -64,6 +64,11 @@ from agentstate.records.pause import (
 from agentstate.records.resumable import ResumableExportOptions, ResumableState
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep
 from agentstate.runs.run import ResumeWarning, Run
+from agentstate.search.hits import SessionHit
+from agentstate.search.index import SearchIndex
+from agentstate.search.options import SessionSearchOptions
+from agentstate.search.tantivy_index import TantivyIndex
+from agentstate.search.whoosh_index import WhooshIndex
 from agentstate.session import Session
 from agentstate.snapshots.files import FileCheckpointStore
 from agentstate.store.migration import SessionMigrator
@@ -122,14 +127,17 @@ __all__ = [
     "RunMark",
     "RunPaused",
     "RunSuperseded",
+    "SearchIndex",
     "SequenceConflict",
     "Session",
     "SessionBusy",
     "SessionEntry",
+    "SessionHit",
     "SessionMeta",
     "SessionMigrator",
     "SessionNotFound",
     "SessionPaused",
+    "SessionSearchOptions",
     "SessionSnapshot",
     "SessionStore",
     "SqliteSessionStore",
@@ -144,6 +152,7 @@ __all__ = [
     "SyncRun",
     "SyncSession",
     "SyncSessionStore",
+    "TantivyIndex",
     "Text",
     "Thinking",
     "ThinkingLevelChange",
@@ -158,6 +167,7 @@ __all__ = [
     "UsageTotals",
     "VersionError",
     "View",
+    "WhooshIndex",
     "connect",
     "format_session_id",
     "now_utc",

@@ -3,16 +3,25 @@
 import builtins
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from agentstate.backends.jsonl.backend import JsonlBackend
 from agentstate.backends.memory import MemoryBackend
 from agentstate.backends.sqlite.backend import SqliteBackend
+from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
 from agentstate.records.pause import PendingToolCall
 from agentstate.runs import paused
+from agentstate.search.catch_up import OnProgress
+from agentstate.search.hits import SessionHit
+from agentstate.search.index import SearchIndex
+from agentstate.search.options import SessionSearchOptions
+from agentstate.search.searcher import Searcher
+from agentstate.search.tool import search_tool
+from agentstate.search.whoosh_index import WhooshIndex
 from agentstate.session import Session
 from agentstate.store import checks
 from agentstate.store.blocking import BlockingLog
@@ -26,6 +35,8 @@ _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 class SessionStore(SessionLog):
     """Keeps sessions. A subclass supplies `save`, `append`, `load`, `list` and `delete`, and gets the rest."""
 
+    _searcher: Searcher | None = None
+
     def session(self, id: str) -> Session:
         """A handle on a session. This does no I/O; the first write creates the session."""
         return Session(self, id)
@@ -35,6 +46,48 @@ class SessionStore(SessionLog):
     ) -> builtins.list[PendingToolCall]:
         """The calls that wait for a person, in all sessions, the longest wait first. See `list` for `on_error`."""
         return await paused.pending(self, owner, on_error)
+
+    async def search(
+        self,
+        query: str,
+        options: SessionSearchOptions | None = None,
+        *,
+        on_progress: OnProgress | None = None,
+        on_error: OnError | None = None,
+    ) -> builtins.list[SessionHit]:
+        """The entries that best match what a person typed, in any session, with every acknowledged write seen.
+
+        The index first catches up on what has changed, and tells `on_progress` how many entries are done, of
+        how many. See `list` for `on_error`.
+        """
+        options = SessionSearchOptions() if options is None else options
+        return await self._search_with().search(self, query, options, on_progress, on_error)
+
+    def search_tool(
+        self,
+        *,
+        owner: str | None = None,
+        session_ids: Collection[str] | None = None,
+        everything: bool = False,
+    ) -> AgentTool:
+        """A tool with which a model searches the sessions of an `owner`, those named, or `everything`."""
+        return search_tool(self.search, owner, session_ids, everything=everything)
+
+    def use_index(self, index: SearchIndex) -> Self:
+        """Search with another engine than the default, which is whoosh. Returns the store."""
+        if not isinstance(index, SearchIndex):
+            raise InvalidValue(f"index must be a SearchIndex, such as TantivyIndex(), not {brief(index)}")
+        index.attach(self._index_folder)
+        self._searcher = Searcher(index)
+        return self
+
+    def _search_with(self) -> Searcher:
+        while self._searcher is None:
+            self.use_index(self._default_index())
+        return self._searcher
+
+    def _default_index(self) -> SearchIndex:
+        return WhooshIndex()
 
 
 class MemorySessionStore(NativeLog, SessionStore):

@@ -12,6 +12,7 @@ from agentstate import AgentStateError
 from agentstate.cli import output
 from agentstate.cli.import_files import import_files
 from agentstate.cli.list_sessions import list_sessions
+from agentstate.cli.search import search
 from agentstate.cli.show import show
 
 Command = Callable[..., Coroutine[Any, Any, None]]
@@ -20,6 +21,7 @@ COMMANDS: dict[str, Command] = {
     "import": import_files,
     "list": list_sessions,
     "show": show,
+    "search": search,
 }
 
 

@@ -6,11 +6,11 @@ import typer
 
 from agentstate import AgentStateError, SessionMeta
 from agentstate.cli import output
-from agentstate.cli.options import JsonOption, StoreOption, existing_store
+from agentstate.cli.options import JsonOption, OwnerOption, StoreOption, existing_store
 
 
 async def list_sessions(
-    owner: Annotated[str | None, typer.Option(help="Only this owner's sessions.")] = None,
+    owner: OwnerOption = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the newest N.")] = None,
     location: StoreOption = None,
     as_json: JsonOption = False,
@@ -25,10 +25,7 @@ async def list_sessions(
         output.table(["ID", "UPDATED", "ENTRIES", "OWNER", "TITLE"], [_row(meta) for meta in metas])
     elif not errors:
         output.line("No sessions." if owner is None else f"No sessions of the owner {owner!r}.", stderr=True)
-    for error in errors:
-        output.error(str(error))
-    if errors:
-        raise typer.Exit(1)
+    output.fail_with(errors)
 
 
 def _row(meta: SessionMeta) -> list[str]:

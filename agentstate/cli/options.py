@@ -1,5 +1,7 @@
 """The options that commands share, and how they become a store and a session."""
 
+import re
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +15,11 @@ from agentstate import (
     SessionNotFound,
     SessionStore,
     connect,
+    now_utc,
 )
 
 _SHOWN_MATCHES = 5
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 StoreOption = Annotated[
     str | None,
@@ -27,7 +31,20 @@ StoreOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value, for scripts.")]
+OwnerOption = Annotated[str | None, typer.Option(help="Only this owner's sessions.")]
 SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="An id, or the start of one.")]
+
+
+def moment(text: str) -> datetime:
+    """A date or time, local unless it has a zone, or an age such as `30d`, `12h` or `45m`."""
+    try:
+        if age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", text):
+            return now_utc() - timedelta(**{_UNITS[age[2]]: float(age[1])})
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(
+            f"{text!r} is neither a time such as 2026-03-01 nor an age such as 30d"
+        ) from None
 
 
 def existing_store(location: str | None) -> SessionStore:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
+import typer
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -28,7 +29,8 @@ class _Console(Console):
 
 
 @functools.cache
-def _console(stderr: bool) -> Console:
+def console(stderr: bool) -> Console:
+    """Standard error, or standard output."""
     stream = sys.stderr if stderr else sys.stdout
     return _Console(file=stream, force_terminal=stream.isatty(), soft_wrap=True)
 
@@ -52,7 +54,7 @@ def line(*spans: Span, stderr: bool = False) -> None:
 def lines(rows: Sequence[Sequence[Span]], *, stderr: bool = False) -> None:
     """Print some lines, each made of spans."""
     texts = [Text.assemble(*map(_safe, spans)) for spans in rows]
-    _console(stderr).print(Text("\n").join(texts))
+    console(stderr).print(Text("\n").join(texts))
 
 
 def _safe(span: Span) -> Span:
@@ -62,6 +64,14 @@ def _safe(span: Span) -> Span:
 def error(message: str) -> None:
     """Report a failure, on standard error."""
     line(("error: ", "bold red"), message, stderr=True)
+
+
+def fail_with(errors: Sequence[Exception]) -> None:
+    """Report the failures that did not stop the work, and if there were any, end with status 1."""
+    for each in errors:
+        error(str(each))
+    if errors:
+        raise typer.Exit(1)
 
 
 def warning(message: str) -> None:
@@ -84,11 +94,10 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def as_json(value: object) -> None:
     """Print records or JSON values as ASCII JSON, whose escapes carry any text safely."""
-    console = _console(False)
     try:
-        print(json.dumps(msgspec.to_builtins(value)), file=console.file, flush=True)
+        print(json.dumps(msgspec.to_builtins(value)), file=console(False).file, flush=True)
     except BrokenPipeError:
-        console.on_broken_pipe()
+        console(False).on_broken_pipe()
 
 
 def when(moment: datetime) -> str:

@@ -1,7 +1,9 @@
 """`SessionStore`, with plain calls."""
 
+from collections.abc import Collection
 from typing import Self
 
+from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.store.portal import PortalHolders
 from agentstate.stores import SessionStore
@@ -28,11 +30,22 @@ class SyncSessionStore(Front[SessionStore]):
     update = plain(SessionStore.update)
     migrate = plain(SessionStore.migrate)
     pending = plain(SessionStore.pending)
+    search = plain(SessionStore.search)
     close = plain(SessionStore.close)
 
     def session(self, id: str) -> SyncSession:
         """A handle on a session. This does no I/O; the first write creates the session."""
         return SyncSession(self._target.session(id))
+
+    def search_tool(
+        self,
+        *,
+        owner: str | None = None,
+        session_ids: Collection[str] | None = None,
+        everything: bool = False,
+    ) -> AgentTool:
+        """See `SessionStore.search_tool`."""
+        return self._target.search_tool(owner=owner, session_ids=session_ids, everything=everything)
 
     def __enter__(self) -> Self:
         return self
