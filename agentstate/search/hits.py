@@ -68,7 +68,8 @@ def snippet(text: str, terms: frozenset[str]) -> tuple[str, tuple[tuple[int, int
             {place.term for place in itertools.takewhile(lambda place: place.end <= limit, places[index:])}
         )
 
-    first = places[max(range(len(places)), key=variety)].start if places else 0
+    is_cut = places and len(text) > _WIDTH
+    first = places[max(range(len(places)), key=variety)].start if is_cut else 0
     start = max(min(first - _LEAD, len(text) - _WIDTH), 0)
     end = min(start + _WIDTH, len(text))
     if start:

@@ -35,7 +35,10 @@ _PATH_LIKE = re.compile(r"(?:/[a-z]{2,}[A-Za-z0-9]*){3}/")
 
 def text_of(entry: SessionEntry) -> str:
     """What was said or recorded, without base64 or signatures. Empty for an entry that is not searched."""
-    return _BASE64.sub(_without_data, "\n".join(filter(None, _texts(entry))))
+    text = "\n".join(filter(None, _texts(entry)))
+    # Most text has no long word, and finding that out is far quicker than the pattern.
+    may_hold_data = ";base64," in text or max(map(len, text.split(" "))) >= 64
+    return _BASE64.sub(_without_data, text) if may_hold_data else text
 
 
 def _without_data(found: re.Match[str]) -> str:

@@ -16,14 +16,6 @@ Seen = tuple[int, int | None]
 """The cursor: the highest number, and the checksum of the session that had it."""
 
 
-def count(db: sqlite3.Connection, key: int) -> None:
-    """Make a session the last that has changed."""
-    db.execute(_COUNT, (key,))
-
-
-_COUNT = f"UPDATE sessions SET change = {LATEST} + 1 WHERE key = ? AND change < {LATEST}"
-
-
 def since(seen: Seen | None, db: sqlite3.Connection) -> Changes:
     """What has changed, as of the caller's transaction."""
     cursor = db.execute(

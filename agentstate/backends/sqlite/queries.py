@@ -37,6 +37,9 @@ _MICROSECOND = timedelta(microseconds=1)
 _ENTRY = "SELECT slot, checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
 _RAISE_FLAG = "REPLACE INTO open_runs VALUES (?)"
 _LOWER_FLAG = "DELETE FROM open_runs WHERE session = ?"
+_FIND_TO_APPEND = f"SELECT key, checksum, meta, change, {changes.LATEST} FROM sessions WHERE id = ?"
+_UPDATE = "UPDATE sessions SET updated_at = ?1, checksum = ?2, meta = ?3 WHERE key = ?4"
+_UPDATE_AND_COUNT = _UPDATE.replace(" WHERE", ", change = ?5 WHERE")
 _MOST_FETCHED = 256
 _Chunk = tuple[Sequence[int], Sequence[bytes]]
 
@@ -74,12 +77,13 @@ class Queries:
         row = db.execute("SELECT sequence FROM deleted WHERE digest = ?", (key_digest(id),)).fetchone()
         return int(row[0]) if row else 0
 
-    def _describe(self, db: sqlite3.Connection, key: int | None, meta: SessionMeta, *, anew: bool) -> int:
+    def _describe(
+        self, db: sqlite3.Connection, key: int | None, meta: SessionMeta, *, anew: bool, change: int = 0
+    ) -> int:
         data = META.encode_checked(meta)
         row = (_micros(meta.updated_at), _checksum(data), data, key)
         if key is not None and not anew:
-            db.execute("UPDATE sessions SET updated_at = ?, checksum = ?, meta = ? WHERE key = ?", row)
-            changes.count(db, key)
+            db.execute(*((_UPDATE_AND_COUNT, (*row, change)) if change else (_UPDATE, row)))
             return key
         cursor = db.execute(
             "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id, change) "
@@ -112,12 +116,15 @@ class Queries:
 
     def append(self, write: Append, db: sqlite3.Connection) -> SessionMeta:
         """Add rows."""
-        key, current = self._find(db, write.id)
+        key, current, change = None, None, 0
+        if row := db.execute(_FIND_TO_APPEND, (_blob(write.id),)).fetchone():
+            key, checksum, data, own, latest = row
+            current, change = self._meta(write.id, key, checksum, data), 0 if own == latest else latest + 1
         seen = "SELECT 1 FROM idempotency_keys WHERE session = ? AND digest = ?"
         if current and write.key and db.execute(seen, (key, write.key)).fetchone():
             return current
         meta = after_append(current, 0 if current else self._floor(db, write.id), write)
-        key = self._describe(db, key, meta, anew=write.edit is not None)
+        key = self._describe(db, key, meta, anew=write.edit is not None, change=change)
         self._insert(db, key, meta.entry_count - len(write.rows), write.rows)
         if write.key:
             db.execute("INSERT INTO idempotency_keys VALUES (?, ?)", (key, write.key))
