@@ -72,11 +72,12 @@ from agentstate.search.whoosh_index import WhooshIndex
 from agentstate.session import Session
 from agentstate.snapshots.files import FileCheckpointStore
 from agentstate.store.migration import SessionMigrator
-from agentstate.stores import (
+from agentstate.store.redactor import Redactor
+from agentstate.stores.base import SessionStore
+from agentstate.stores.builtin import (
     BlockingSessionStore,
     JsonlSessionStore,
     MemorySessionStore,
-    SessionStore,
     SqliteSessionStore,
     connect,
 )
@@ -84,6 +85,7 @@ from agentstate.sync.checkpoints import SyncCheckpointStore
 from agentstate.sync.run import SyncRun
 from agentstate.sync.session import SyncSession
 from agentstate.sync.store import SyncSessionStore
+from agentstate.upkeep.pruning import PruneResult
 
 __all__ = [
     "AgentStateError",
@@ -116,7 +118,9 @@ __all__ = [
     "Part",
     "PausedExecutionState",
     "PendingToolCall",
+    "PruneResult",
     "RedactedThinking",
+    "Redactor",
     "Repair",
     "RequestSource",
     "ResumableExportOptions",

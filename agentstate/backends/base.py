@@ -160,8 +160,11 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    async def delete(self, id: str) -> bool:
-        """Remove a session, remembering only a digest of its id and its last sequence."""
+    async def delete(self, id: str, expected_sequence: int | None = None) -> bool:
+        """Remove a session, unless it is past a given sequence. Only a digest of its id and its sequence stay."""
+
+    async def erase(self, ids: Collection[str], *, shrink: bool) -> None:  # noqa: B027 (memory keeps no leftovers)
+        """Leave nothing of what some sessions held before they were deleted or replaced. See `SessionLog._erase`."""
 
     @abstractmethod
     async def close(self) -> None:

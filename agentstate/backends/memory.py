@@ -158,9 +158,11 @@ class MemoryBackend(Backend):
         with self._lock:
             return options.page([log.meta for log in self._logs.values()]), []
 
-    async def delete(self, id: str) -> bool:
+    async def delete(self, id: str, expected_sequence: int | None = None) -> bool:
         await anyio.lowlevel.checkpoint()
         with self._lock:
+            if id in self._logs and expected_sequence not in (None, self._logs[id].meta.sequence):
+                return False
             if log := self._logs.pop(id, None):
                 self._floors[key_digest(id)] = log.meta.sequence
                 del self._changes[id]

@@ -14,7 +14,7 @@ from agentstate.importing.text import read_text
 from agentstate.importing.transcripts import Transcript, find_transcripts
 from agentstate.records.entries import Message
 from agentstate.records.meta import SessionMeta
-from agentstate.stores import SessionStore
+from agentstate.stores.base import SessionStore
 
 _TITLE_LENGTH = 60
 _NAME_LENGTH = 40

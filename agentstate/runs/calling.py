@@ -23,6 +23,7 @@ from agentstate.runs.journal import Journal
 from agentstate.runs.tasks import uninterrupted
 from agentstate.runs.tools import Attempt
 from agentstate.runs.writer import Writer
+from agentstate.store.redactor import REDACTED
 
 IfUnknown: TypeAlias = Literal["pause", "retry", "report"]
 
@@ -51,6 +52,13 @@ class Policy:
             return []
         if call.call.invalid_arguments is not None:
             return call.answer("skipped", "[Not run: the arguments are not a JSON object.]", is_error=True)
+        if REDACTED in (call.call.extra or ()):
+            text = "[Not run: its arguments held a secret, which was not stored.]"
+            return call.answer(
+                "finished" if call.started else "skipped",
+                notes.INTERRUPTED if call.started else text,
+                is_error=True,
+            )
         if status == "expired":
             return call.answer("skipped", "[Not run: nobody approved it in time.]", is_error=True)
         if status == "unknown" and self.if_unknown == "report":

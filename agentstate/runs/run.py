@@ -55,7 +55,7 @@ class Run:
         self._log, self._session_id = log, id
         self._prompt, self._setting, self._force = prompt, setting, force
         self._stage = "new"
-        self._stream = Stream(self._flush)
+        self._stream = Stream(self._flush, log._redactor)
         self._in_doubt: tuple[list[Any], int] | None = None
         self.warnings: list[ResumeWarning] = []
 
@@ -104,6 +104,7 @@ class Run:
             try:
                 await self._calls.wait_for_threads()
                 await self._calls.record()
+                self._stream.is_complete = error is None
                 await self._writer.write(self._stream.unwritten, late=True)
                 await self._writer.write_last(last_entries)
             finally:

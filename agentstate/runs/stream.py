@@ -12,6 +12,7 @@ from agentstate.records.entries import SessionEntry
 from agentstate.records.runs import StreamChunk
 from agentstate.runs.journal import Journal, Partial
 from agentstate.runs.tasks import spawn
+from agentstate.store.redactor import Redactor
 
 _DELAY = 0.04  # Leaves most of the promised 100 ms for the write itself.
 
@@ -19,7 +20,9 @@ _DELAY = 0.04  # Leaves most of the promised 100 ms for the write itself.
 class Stream:
     """All that has been streamed of the present message. The journal tells how much of it is on disk."""
 
-    def __init__(self, flush: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, flush: Callable[[], Awaitable[None]], redactor: Redactor | None) -> None:
+        self.is_complete = False
+        self._redactor = redactor
         self._flush = flush
         self._streamed = Partial()
         self._pieces: dict[str, list[str]] = {"text": [], "thinking": []}
@@ -48,10 +51,17 @@ class Stream:
         """A chunk with what the journal lacks, if it lacks anything."""
         self._follow(journal)
         written = journal.streaming
-        self._streamed += Partial(*("".join(pieces) for pieces in self._pieces.values()))
-        self._pieces, self._due = {"text": [], "thinking": []}, None
+        self._streamed += Partial(*map(self._release, self._pieces.values()))
+        self._due = None
         rest = self._streamed.text[len(written.text) :], self._streamed.thinking[len(written.thinking) :]
         return [StreamChunk(*rest)] if any(rest) else []
+
+    def _release(self, pieces: list[str]) -> str:
+        """Take the pieces' text out of the list, but for an end that may turn out to be the start of a secret."""
+        text = "".join(pieces)
+        cut = len(text) if self._redactor is None or self.is_complete else self._redactor._settled(text)
+        pieces[:] = [text[cut:]]
+        return self._redactor.text(text[:cut]) if self._redactor else text
 
     def _follow(self, journal: Journal) -> None:
         """A reply in the journal holds the pieces so far, even if the call that added it was cancelled."""

@@ -124,6 +124,10 @@ class FileIndex(SearchIndex):
 
         return await self._run(read)
 
+    def is_in(self, folder: str | None) -> bool:
+        """Whether this is the index that is kept in a store's own folder."""
+        return self._root is None and self._store == folder
+
     async def erase(self, keys: Collection[str]) -> None:
         await self._workers.run(lambda: self._erase(keys))
 

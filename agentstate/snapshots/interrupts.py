@@ -81,10 +81,14 @@ async def load(log: SessionLog, id: str) -> InterruptState | None:
         return replace(entry.state, context_snapshot=snapshot)
 
 
+async def is_saved(log: SessionLog, id: str) -> bool:
+    """Whether there is a saved state."""
+    latest = views.readable(await views.load_live(log, id, [Interrupt], last=1), Interrupt)
+    return bool(latest) and latest[0].state is not None
+
+
 async def clear(log: SessionLog, id: str) -> bool:
     """Clear the saved state, and say whether there was one."""
-    latest = views.readable(await views.load_live(log, id, [Interrupt], last=1), Interrupt)
-    if not latest or latest[0].state is None:
-        return False
-    await log.append(id, [Interrupt()])
-    return True
+    if found := await is_saved(log, id):
+        await log.append(id, [Interrupt()])
+    return found

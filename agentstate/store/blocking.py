@@ -13,6 +13,7 @@ from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, Ses
 from agentstate.store import checks, portal
 from agentstate.store.legacy import LegacyStore, checked_copies
 from agentstate.store.log import Outcomes, PagedLog, Place, SessionLog
+from agentstate.store.redactor import Redactor
 
 T = TypeVar("T")
 
@@ -27,7 +28,9 @@ class BlockingLog(PagedLog):
         thread_safe: bool | None = None,
         exclusive: bool = False,
         pass_options: bool | None = None,
+        redactor: Redactor | None = None,
     ) -> None:
+        checks.of_type(redactor, Redactor, "redactor")
         complete = getattr(store, "_keeps_every_promise", False) is True
         thread_safe = complete if thread_safe is None else thread_safe
         self._source = store
@@ -37,6 +40,7 @@ class BlockingLog(PagedLog):
             "pass_options": complete if pass_options is None else pass_options,
         }
         self._inner: SessionLog | None = getattr(store, "_target", None) if complete else None
+        self._redactor = redactor or (self._inner._redactor if self._inner else None)
         self._describes_writes = self._settings["pass_options"]
         if self._inner:
             self._index_folder = self._inner._index_folder
@@ -68,7 +72,9 @@ class BlockingLog(PagedLog):
 
     async def save(self, id: str, meta: SessionMeta, entries: Iterable[SessionEntry]) -> SessionMeta:
         meta, batch = checks.saved_meta(id, meta), [*checks.entry_batch(entries)]
-        return await self._run(lambda store: store.save(meta, checked_copies(batch)), id)
+        return await self._run(
+            lambda store: store.save(self._redacted(meta), self._redacted(checked_copies(batch))), id
+        )
 
     async def append(
         self,
@@ -80,7 +86,10 @@ class BlockingLog(PagedLog):
         checks.append_arguments(id, expected_sequence, idempotency_key)
         batch = [*checks.entry_batch(entries)]
         return await self._run(
-            lambda store: store.append(id, checked_copies(batch), expected_sequence, idempotency_key), id
+            lambda store: store.append(
+                id, self._redacted(checked_copies(batch)), expected_sequence, idempotency_key
+            ),
+            id,
         )
 
     async def load(self, id: str, options: LoadOptions | None = None) -> LoadedSession:
@@ -124,4 +133,16 @@ class BlockingLog(PagedLog):
 
     async def delete(self, id: str) -> bool:
         checks.session_id(id)
-        return await self._run(lambda store: store.delete(id), id)
+        existed = await self._run(lambda store: store.delete(id), id)
+        await super()._erase([id])
+        return existed
+
+    async def _remove(self, id: str, expected_sequence: int) -> bool:
+        if inner := self._inner:
+            return await self._on_portal(lambda: inner._remove(id, expected_sequence))
+        return await super()._remove(id, expected_sequence)
+
+    async def _erase(self, ids: Collection[str], *, shrink: bool = False) -> None:
+        await super()._erase(ids, shrink=shrink)
+        if inner := self._inner:
+            await self._on_portal(lambda: inner._erase(ids, shrink=shrink))

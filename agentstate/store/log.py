@@ -4,7 +4,7 @@ import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from msgspec import UNSET, UnsetType
 
@@ -14,7 +14,9 @@ from agentstate.errors import AgentStateError, SequenceConflict, SessionNotFound
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta
 from agentstate.store import checks
+from agentstate.store.redactor import Redactor
 
+T = TypeVar("T")
 OnError: TypeAlias = Callable[[AgentStateError], object]
 MetaEdit: TypeAlias = Callable[[SessionMeta], SessionMeta]
 Place: TypeAlias = tuple[str, int]
@@ -37,6 +39,7 @@ class SessionLog(ABC):
     _holders: Holders = MachineHolders()
     _index_folder: str | None = None
     _content_version = 1
+    _redactor: Redactor | None = None
     _describes_writes = True  # Whether every write shows in the session's description.
     _searcher: _Closable | None = None
 
@@ -108,6 +111,7 @@ class SessionLog(ABC):
         """
         checks.session_id(id)
         fields = {"title": title, "owner": owner, "parent_id": parent_id}
+        fields["title"], metadata = self._redacted(title), self._redacted(metadata)
         return await self._edit_meta(id, checks.meta_edit(id, fields, metadata, drop_metadata))
 
     async def _edit_meta(self, id: str, edit: MetaEdit) -> SessionMeta:
@@ -121,6 +125,21 @@ class SessionLog(ABC):
             except SequenceConflict as conflict:
                 if conflict.actual == meta.sequence:
                     raise
+
+    def _redacted(self, value: T) -> T:
+        """A record or JSON value as this store would keep it."""
+        return value if self._redactor is None else self._redactor._apply(value)
+
+    async def _remove(self, id: str, expected_sequence: int) -> bool:
+        """Delete a session unless it has changed. `_erase` has to follow."""
+        try:
+            meta = (await self.load(id, LoadOptions(last_n_entries=0))).meta
+        except SessionNotFound:
+            return False
+        return meta.sequence == expected_sequence and await self.delete(id)
+
+    async def _erase(self, ids: Collection[str], *, shrink: bool = False) -> None:  # noqa: B027
+        """Clear the store's files of all that some sessions held before. With `shrink`, give space back too."""
 
     async def _changes(self, cursor: object) -> Changes:
         """See `Backend.changes`."""

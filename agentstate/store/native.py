@@ -29,6 +29,7 @@ from agentstate.records.tracks import track_of, wanted_tracks
 from agentstate.store import checks
 from agentstate.store.log import MetaEdit, OnError, Outcomes, PagedLog, Place
 from agentstate.store.migration import SessionMigrator
+from agentstate.store.redactor import Redactor
 
 _ENCODED_BETWEEN_YIELDS = 250
 _PAGE_BYTES = 2 * 1024 * 1024
@@ -37,7 +38,9 @@ _PAGE_BYTES = 2 * 1024 * 1024
 class NativeLog(PagedLog):
     """Checks, encodes and migrates. The backend sees only bytes."""
 
-    def __init__(self, backend: Backend, migrator: SessionMigrator | None) -> None:
+    def __init__(self, backend: Backend, migrator: SessionMigrator | None, redactor: Redactor | None) -> None:
+        checks.of_type(redactor, Redactor, "redactor")
+        self._redactor = redactor
         checks.of_type(migrator, SessionMigrator, "migrator")
         self._backend = backend
         self._holders = backend.holders
@@ -50,8 +53,8 @@ class NativeLog(PagedLog):
 
     async def save(self, id: str, meta: SessionMeta, entries: Iterable[SessionEntry]) -> SessionMeta:
         require_asyncio()
-        meta = checks.saved_meta(id, meta)
-        return await self._backend.replace(Replace(meta, await _encode(entries)))
+        meta = self._redacted(checks.saved_meta(id, meta))
+        return await self._backend.replace(Replace(meta, await _encode(entries, self._redactor)))
 
     async def append(
         self,
@@ -62,7 +65,7 @@ class NativeLog(PagedLog):
     ) -> SessionMeta:
         checks.append_arguments(id, expected_sequence, idempotency_key)
         key = None if idempotency_key is None else key_digest(idempotency_key)
-        rows = await _encode(entries)
+        rows = await _encode(entries, self._redactor)
         return await self._append(Append(id, rows, self._migrator.version, expected_sequence, key))
 
     async def _edit_meta(self, id: str, edit: MetaEdit) -> SessionMeta:
@@ -184,7 +187,16 @@ class NativeLog(PagedLog):
     async def delete(self, id: str) -> bool:
         require_asyncio()
         checks.session_id(id)
-        return await self._backend.delete(id)
+        existed = await self._backend.delete(id)
+        await self._erase([id])  # Also if there was none: an earlier call may have got no further.
+        return existed
+
+    async def _remove(self, id: str, expected_sequence: int) -> bool:
+        return await self._backend.delete(id, expected_sequence)
+
+    async def _erase(self, ids: Collection[str], *, shrink: bool = False) -> None:
+        await super()._erase(ids, shrink=shrink)
+        await self._backend.erase(ids, shrink=shrink)
 
     async def close(self) -> None:
         try:
@@ -197,11 +209,13 @@ def _collector(entries: list[SessionEntry]) -> Sink:
     return lambda positions, payloads: entries.extend(decode_entries(positions, payloads))
 
 
-async def _encode(entries: Iterable[SessionEntry]) -> list[Row]:
+async def _encode(entries: Iterable[SessionEntry], redactor: Redactor | None) -> list[Row]:
     rows = []
     for index, entry in enumerate(checks.entry_batch(entries)):
         if index and not index % _ENCODED_BETWEEN_YIELDS:
             await anyio.lowlevel.checkpoint()
         data = encode_entry(entry, f"entries[{index}]")
+        if redactor and (redacted := redactor._apply(entry)) is not entry:
+            entry, data = redacted, encode_entry(redacted, f"entries[{index}]")
         rows.append(Row(track_of(entry), data, leaves_run_open(entry)))
     return rows

@@ -6,7 +6,7 @@ from typing import Self
 from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.store.portal import PortalHolders
-from agentstate.stores import SessionStore
+from agentstate.stores.base import SessionStore
 from agentstate.sync.front import Front, plain
 from agentstate.sync.session import SyncSession
 
@@ -31,6 +31,8 @@ class SyncSessionStore(Front[SessionStore]):
     migrate = plain(SessionStore.migrate)
     pending = plain(SessionStore.pending)
     search = plain(SessionStore.search)
+    prune = plain(SessionStore.prune)
+    redact = plain(SessionStore.redact)
     close = plain(SessionStore.close)
 
     def session(self, id: str) -> SyncSession:

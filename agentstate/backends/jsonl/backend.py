@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -62,15 +62,23 @@ class JsonlBackend(Backend):
     async def list(self, options: ListOptions) -> Listing:
         return await _workers.run(partial(self._logs.list, options))
 
-    async def delete(self, id: str) -> bool:
+    async def delete(self, id: str, expected_sequence: int | None = None) -> bool:
         files = self._folder.files(id)
 
         def delete() -> bool:
             return os.path.exists(self.location) and self._logs.write(
-                files, partial(self._logs.delete, files)
+                files, partial(self._logs.delete, files, expected_sequence)
             )
 
         return await _workers.run(delete, files.lock)
+
+    async def erase(self, ids: Collection[str], *, shrink: bool) -> None:
+        def erase() -> None:
+            for files in map(self._folder.files, ids):
+                if any(map(os.path.lexists, files.leftovers())) or os.path.exists(files.log):
+                    self._logs.write(files, partial(self._logs.erase, files))
+
+        await _workers.run(erase)
 
     async def close(self) -> None:
         """No file stays open, and idle threads end by themselves."""

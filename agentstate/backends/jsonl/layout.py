@@ -86,6 +86,10 @@ class Files:
         """The index of idempotency keys."""
         return os.path.join(self.folder.private, "keys", self.digest)
 
+    def leftovers(self) -> list[str]:
+        """The files other than the log that can hold what was written to the session."""
+        return [self.temporary, self.torn]
+
     def floor(self) -> int:
         """The last sequence that a deleted session with this id had, or 0."""
         try:

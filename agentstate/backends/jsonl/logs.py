@@ -152,18 +152,27 @@ class Logs:
             disk.add_to_file(files.log, [b"\n"], durable=False)
         return self._remember(files, cursor, msgspec.structs.replace(meta, entry_count=cursor.count))
 
-    def delete(self, files: Files, log: LogFile | None) -> bool:
+    def delete(self, files: Files, expected_sequence: int | None, log: LogFile | None) -> bool:
         """Remove a session's files. A damaged session can be deleted too."""
+        if log and expected_sequence is not None and self._end(files, log)[1].sequence != expected_sequence:
+            return False
         self._ends.pop(files.log, None)
         if log:
             clean = tail.clean_end(log)
             files.record_floor(clean.seal.seq if clean else _highest_sequence(log), durable=self._durable)
             log.close()
-        for path in (files.keys, files.keys + ".tmp", files.temporary, files.torn, files.log):
+        for path in (files.keys, files.keys + ".tmp", *files.leftovers(), files.log):
             disk.remove(path)
         if self._durable:
             disk.sync_folder(self._folder.path)
         return log is not None
+
+    def erase(self, files: Files, log: LogFile | None) -> None:
+        """Remove what was set aside from a session, and any unfinished write at the end of its log."""
+        if log and not tail.clean_end(log):
+            self._end(files, log)
+        if sum(map(disk.remove, files.leftovers())) and self._durable:
+            disk.sync_folder(self._folder.path)
 
     def read(self, files: Files, selection: Selection, sink: Sink) -> SessionMeta:
         """Read as of the last commit."""

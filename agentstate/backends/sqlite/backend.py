@@ -3,9 +3,10 @@
 import asyncio
 import builtins
 import os
+import sqlite3
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +37,8 @@ Channels = dict[asyncio.AbstractEventLoop, Channel]
 class SqliteBackend(Backend):
     """aiosqlite's thread dies if a loop closes while it has a call pending, so loops do not share one."""
 
-    def __init__(self, path: Path, *, fsync: bool, timeout: float, journal_mode: str) -> None:
+    def __init__(self, path: Path, *, fsync: bool, timeout: float, journal_mode: str, vacuum: bool) -> None:
+        self._vacuum = vacuum
         self.location = str(path)
         self._settings = Settings(self.location, fsync, timeout, journal_mode)
         self._queries = Queries(self.location)
@@ -104,11 +106,18 @@ class SqliteBackend(Backend):
         except NoDatabase:
             return []
 
-    async def delete(self, id: str) -> bool:
+    async def delete(self, id: str, expected_sequence: int | None = None) -> bool:
         channel = self._channel()
         if channel.idle and not os.path.exists(self.location):
             return False
-        return await channel.write(partial(self._queries.delete, id))
+        return await channel.write(partial(self._queries.delete, id, expected_sequence))
+
+    async def erase(self, ids: Collection[str], *, shrink: bool) -> None:
+        if (ids or shrink) and os.path.exists(self.location):
+            # secure_delete zeroes a row where it is, but not the copies that splitting pages has left behind.
+            if shrink or self._vacuum:
+                await self._channel().outside_transaction(lambda db: db.execute("VACUUM"))
+            await self._channel().outside_transaction(_empty_wal)
 
     async def close(self) -> None:
         """Closes this loop's connections and those of closed loops. A loop still running keeps its own."""
@@ -120,3 +129,10 @@ class SqliteBackend(Backend):
 def _abandon_all(channels: Channels) -> None:
     for channel in list(channels.values()):
         channel.abandon()
+
+
+def _empty_wal(db: sqlite3.Connection) -> None:
+    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        error = sqlite3.OperationalError("another connection is still using the WAL")
+        error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+        raise error

@@ -102,6 +102,15 @@ class Channel:
         )
         return results.pop()
 
+    async def outside_transaction(self, work: Callable[[sqlite3.Connection], object]) -> None:
+        """Run on the writing connection what SQLite allows only between transactions."""
+        left: list[bool] = []
+
+        def step(database: Database) -> None:
+            database.transact(work, lambda: bool(left), begin=False)
+
+        await self._link(writer=True).run(step, lambda: left.append(True))
+
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` and commit. If it raises an `AgentStateError`, it must not have changed anything yet."""
         write = _Write(work)

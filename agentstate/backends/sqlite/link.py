@@ -53,14 +53,16 @@ class Database:
         with _registry:
             _databases.add(self)
 
-    def transact(self, work: Callable[[sqlite3.Connection], T], abandoned: Callable[[], bool]) -> T:
+    def transact(
+        self, work: Callable[[sqlite3.Connection], T], abandoned: Callable[[], bool], *, begin: bool = True
+    ) -> T:
         """Run `work` in a transaction, again and again while another connection is in the way."""
         path = self.settings.path
         busy: sqlite3.Error | None = None
         for _ in attempts(self.settings.timeout, abandoned):
             try:
                 with self.guard:
-                    return self._transact_once(work)
+                    return self._transact_once(work) if begin else work(self._connected())
             except OSError as error:
                 raise disk.failure("open", path, error) from error
             except sqlite3.Error as error:
@@ -93,8 +95,12 @@ class Database:
                 if state != _state(path):
                     raise StoreBusy(f"{path} was written to while it was read without a lock; try again")
 
+    def _connected(self) -> sqlite3.Connection:
+        self._db = self._db or self._open()
+        return self._db
+
     def _transact_once(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        db = self._db = self._db or self._open()
+        db = self._connected()
         try:
             db.execute("BEGIN IMMEDIATE" if self.writer else "BEGIN")
             result = work(db)

@@ -144,7 +144,7 @@ class Queries:
         db.execute("DELETE FROM entries WHERE slot >= ? AND slot < ?", (key * _SLOTS, (key + 1) * _SLOTS))
         db.execute(_LOWER_FLAG, (key,))
 
-    def delete(self, id: str, db: sqlite3.Connection) -> bool:
+    def delete(self, id: str, expected_sequence: int | None, db: sqlite3.Connection) -> bool:
         """Remove a session. A damaged one can be deleted too."""
         row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (_blob(id),)).fetchone()
         if row is None:
@@ -153,6 +153,8 @@ class Queries:
             sequence = self._meta(id, *row).sequence
         except CorruptSession:
             sequence = _micros(datetime.now(UTC))  # The sequence is lost, but it was surely below this.
+        if expected_sequence not in (None, sequence):
+            return False
         db.execute(f"REPLACE INTO deleted VALUES (?, ?, {changes.LATEST} + 1)", (key_digest(id), sequence))
         self._delete_entries(db, row[0])
         db.execute("DELETE FROM idempotency_keys WHERE session = ?", row[:1])

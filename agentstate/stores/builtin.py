@@ -1,100 +1,30 @@
-"""The stores that users open: the five operations joined with the features built on them."""
+"""The stores that users open."""
 
-import builtins
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from agentstate.backends.jsonl.backend import JsonlBackend
 from agentstate.backends.memory import MemoryBackend
 from agentstate.backends.sqlite.backend import SqliteBackend
-from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
-from agentstate.records.pause import PendingToolCall
-from agentstate.runs import paused
-from agentstate.search.catch_up import OnProgress
-from agentstate.search.hits import SessionHit
-from agentstate.search.index import SearchIndex
-from agentstate.search.options import SessionSearchOptions
-from agentstate.search.searcher import Searcher
-from agentstate.search.tool import search_tool
-from agentstate.search.whoosh_index import WhooshIndex
-from agentstate.session import Session
 from agentstate.store import checks
 from agentstate.store.blocking import BlockingLog
-from agentstate.store.log import OnError, SessionLog
 from agentstate.store.migration import SessionMigrator
 from agentstate.store.native import NativeLog
+from agentstate.store.redactor import Redactor
+from agentstate.stores.base import SessionStore
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
-
-
-class SessionStore(SessionLog):
-    """Keeps sessions. A subclass supplies `save`, `append`, `load`, `list` and `delete`, and gets the rest."""
-
-    _searcher: Searcher | None = None
-
-    def session(self, id: str) -> Session:
-        """A handle on a session. This does no I/O; the first write creates the session."""
-        return Session(self, id)
-
-    async def pending(
-        self, *, owner: str | None = None, on_error: OnError | None = None
-    ) -> builtins.list[PendingToolCall]:
-        """The calls that wait for a person, in all sessions, the longest wait first. See `list` for `on_error`."""
-        return await paused.pending(self, owner, on_error)
-
-    async def search(
-        self,
-        query: str,
-        options: SessionSearchOptions | None = None,
-        *,
-        on_progress: OnProgress | None = None,
-        on_error: OnError | None = None,
-    ) -> builtins.list[SessionHit]:
-        """The entries that best match what a person typed, in any session, with every acknowledged write seen.
-
-        The index first catches up on what has changed, and tells `on_progress` how many entries are done, of
-        how many. See `list` for `on_error`.
-        """
-        options = SessionSearchOptions() if options is None else options
-        return await self._search_with().search(self, query, options, on_progress, on_error)
-
-    def search_tool(
-        self,
-        *,
-        owner: str | None = None,
-        session_ids: Collection[str] | None = None,
-        everything: bool = False,
-    ) -> AgentTool:
-        """A tool with which a model searches the sessions of an `owner`, those named, or `everything`."""
-        return search_tool(self.search, owner, session_ids, everything=everything)
-
-    def use_index(self, index: SearchIndex) -> Self:
-        """Search with another engine than the default, which is whoosh. Returns the store."""
-        if not isinstance(index, SearchIndex):
-            raise InvalidValue(f"index must be a SearchIndex, such as TantivyIndex(), not {brief(index)}")
-        index.attach(self._index_folder)
-        self._searcher = Searcher(index)
-        return self
-
-    def _search_with(self) -> Searcher:
-        while self._searcher is None:
-            self.use_index(self._default_index())
-        return self._searcher
-
-    def _default_index(self) -> SearchIndex:
-        return WhooshIndex()
 
 
 class MemorySessionStore(NativeLog, SessionStore):
     """Sessions in this process's memory, with the same checks and behaviour as on disk. For tests."""
 
-    def __init__(self, *, migrator: SessionMigrator | None = None) -> None:
-        super().__init__(MemoryBackend(), migrator)
+    def __init__(self, *, migrator: SessionMigrator | None = None, redactor: Redactor | None = None) -> None:
+        super().__init__(MemoryBackend(), migrator, redactor)
 
 
 class JsonlSessionStore(NativeLog, SessionStore):
@@ -111,10 +41,11 @@ class JsonlSessionStore(NativeLog, SessionStore):
         fsync: bool = True,
         timeout: float = 30.0,
         migrator: SessionMigrator | None = None,
+        redactor: Redactor | None = None,
     ) -> None:
         checks.seconds(timeout, "timeout")
         self.path = self.default_dir() if path is None else _absolute(path)
-        super().__init__(JsonlBackend(self.path, fsync=fsync, timeout=timeout), migrator)
+        super().__init__(JsonlBackend(self.path, fsync=fsync, timeout=timeout), migrator, redactor)
 
     @staticmethod
     def default_dir() -> Path:
@@ -129,7 +60,8 @@ class SqliteSessionStore(NativeLog, SessionStore):
 
     With `fsync=False` a write survives the death of the process, but not that of the machine. `timeout` is
     how many seconds a call waits for another writer before it raises `StoreBusy`. `journal_mode="delete"`
-    is for file systems without the shared memory that WAL needs.
+    is for file systems without the shared memory that WAL needs. With `vacuum=False`, `delete` and `redact`
+    do not rewrite the file, so fragments of what they remove may stay in it until the next `prune`.
     """
 
     def __init__(
@@ -139,14 +71,18 @@ class SqliteSessionStore(NativeLog, SessionStore):
         fsync: bool = True,
         timeout: float = 30.0,
         journal_mode: Literal["wal", "delete"] = "wal",
+        vacuum: bool = True,
         migrator: SessionMigrator | None = None,
+        redactor: Redactor | None = None,
     ) -> None:
         if journal_mode not in ("wal", "delete"):
             raise InvalidValue(f"journal_mode is 'wal' or 'delete', not {brief(journal_mode)}")
         checks.seconds(timeout, "timeout")
         self.path = _absolute(path)
-        backend = SqliteBackend(self.path, fsync=fsync, timeout=timeout, journal_mode=journal_mode)
-        super().__init__(backend, migrator)
+        backend = SqliteBackend(
+            self.path, fsync=fsync, timeout=timeout, journal_mode=journal_mode, vacuum=vacuum
+        )
+        super().__init__(backend, migrator, redactor)
 
 
 class BlockingSessionStore(BlockingLog, SessionStore):

@@ -1,0 +1,1 @@
+"""Looking after a store: verifying, repairing, copying, pruning and erasing."""
