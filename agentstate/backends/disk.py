@@ -1,6 +1,7 @@
 """Private, durable files. Every change that agentstate makes to a file of its own goes through here."""
 
 import contextlib
+import errno
 import os
 import sys
 import time
@@ -10,6 +11,7 @@ from agentstate.errors import StorageError
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _WRITE_BYTES = 1024 * 1024
+_NOT_OURS_TO_SYNC = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL)  # Such as above a mounted volume.
 
 
 @contextlib.contextmanager
@@ -95,13 +97,16 @@ def sync_folder(path: str) -> None:
 def make_folder(path: str) -> None:
     """Create a folder and its missing parents, private and durably."""
     parent = os.path.dirname(path)
-    if parent != path and not os.path.exists(parent):
+    if parent != path and not os.path.exists(path):
         make_folder(parent)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-    # Also when it was there already: whoever made it may have died before this step.
-    with contextlib.suppress(PermissionError):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+    # Also for the nearest folder that was there already: whoever made it may have died before this step.
+    try:
         sync_folder(parent)
+    except OSError as error:
+        if error.errno not in _NOT_OURS_TO_SYNC:
+            raise
 
 
 def rename(source: str, target: str) -> None:
@@ -124,6 +129,7 @@ def remove(path: str) -> bool:
 
 def replace_file(path: str, pieces: Iterable[bytes], temporary: str, *, durable: bool = True) -> int:
     """Give a file new content, all or nothing, and return its size. A file's permissions stay as they are."""
+    new = not os.path.lexists(path)
     fd = open_file(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     try:
         try:
@@ -140,7 +146,13 @@ def replace_file(path: str, pieces: Iterable[bytes], temporary: str, *, durable:
             os.unlink(temporary)
         raise
     if durable:
-        sync_folder(os.path.dirname(path))
+        try:
+            sync_folder(os.path.dirname(path))
+        except OSError:
+            if new:  # The caller is told of a failure, so take back what can be taken back.
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+            raise
     return size
 
 

@@ -171,7 +171,9 @@ class Logs:
         """Remove what was set aside from a session, and any unfinished write at the end of its log."""
         if log and not tail.clean_end(log):
             self._end(files, log)
-        if sum(map(disk.remove, files.leftovers())) and self._durable:
+        for path in files.leftovers():
+            disk.remove(path)
+        if self._durable:  # Even if there were none: an earlier call may have died after removing them.
             disk.sync_folder(self._folder.path)
 
     def read(self, files: Files, selection: Selection, sink: Sink) -> SessionMeta:
