@@ -61,6 +61,7 @@ from agentstate.records.pause import (
     RequestSource,
     ToolCallRecord,
 )
+from agentstate.records.recovery import DamageReport, Fault, Lost, VerifyResult
 from agentstate.records.resumable import ResumableExportOptions, ResumableState
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep
 from agentstate.runs.run import ResumeWarning, Run
@@ -86,6 +87,7 @@ from agentstate.sync.run import SyncRun
 from agentstate.sync.session import SyncSession
 from agentstate.sync.store import SyncSessionStore
 from agentstate.upkeep.pruning import PruneResult
+from agentstate.upkeep.repairing import SalvagedSession
 
 __all__ = [
     "AgentStateError",
@@ -99,6 +101,8 @@ __all__ = [
     "CorruptCheckpoint",
     "CorruptSession",
     "Custom",
+    "DamageReport",
+    "Fault",
     "File",
     "FileCheckpointStore",
     "FormatError",
@@ -110,6 +114,7 @@ __all__ = [
     "Label",
     "LoadOptions",
     "LoadedSession",
+    "Lost",
     "MemorySessionStore",
     "Message",
     "ModelChange",
@@ -131,6 +136,7 @@ __all__ = [
     "RunMark",
     "RunPaused",
     "RunSuperseded",
+    "SalvagedSession",
     "SearchIndex",
     "SequenceConflict",
     "Session",
@@ -169,6 +175,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "UsageTotals",
+    "VerifyResult",
     "VersionError",
     "View",
     "WhooshIndex",

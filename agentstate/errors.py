@@ -1,5 +1,6 @@
 """Every error that agentstate raises. All of them survive pickling, for process pools."""
 
+import shlex
 from typing import Any
 
 
@@ -48,7 +49,11 @@ class CorruptSession(AgentStateError):
 
     def __init__(self, session_id: str | None, location: str, place: str, problem: str) -> None:
         subject = "a session" if session_id is None else f"session {session_id!r}"
-        super().__init__(f"{subject} in {location} is damaged at {place}: {problem}")
+        command = ["agentstate", "repair", "--store", location]
+        if session_id and session_id.isprintable():  # Any other id would not survive being pasted.
+            command += ["--", session_id] if session_id.startswith("-") else [session_id]
+        advice = f"To save what is intact, run: {shlex.join(command)}"
+        super().__init__(f"{subject} in {location} is damaged at {place}: {problem}. {advice}")
         self.session_id = session_id
         self.place = place
         self.problem = problem

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
+from agentstate.backends.recovery import Recovery
 from agentstate.errors import AgentStateError, SequenceConflict, VersionError
 from agentstate.records.base import now_utc
 from agentstate.records.meta import ListOptions, SessionMeta
@@ -124,6 +125,7 @@ class Backend(ABC):
     location: str
     holders: Holders
     index_folder: str | None = None
+    recovery: Recovery | None = None
 
     @abstractmethod
     async def append(self, write: Append) -> SessionMeta:

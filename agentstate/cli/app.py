@@ -12,8 +12,10 @@ from agentstate import AgentStateError
 from agentstate.cli import output
 from agentstate.cli.import_files import import_files
 from agentstate.cli.list_sessions import list_sessions
+from agentstate.cli.repair import repair
 from agentstate.cli.search import search
 from agentstate.cli.show import show
+from agentstate.cli.verify import verify
 
 Command = Callable[..., Coroutine[Any, Any, None]]
 
@@ -22,6 +24,8 @@ COMMANDS: dict[str, Command] = {
     "list": list_sessions,
     "show": show,
     "search": search,
+    "verify": verify,
+    "repair": repair,
 }
 
 

@@ -21,6 +21,7 @@ from agentstate.records.checkpoints import Interrupt
 from agentstate.records.entries import SessionEntry, UnknownEntry
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import BasePart, UnknownPart
+from agentstate.records.recovery import Lost
 from agentstate.records.values import MAX_ENTRY_BYTES, check_same, check_storable, too_large
 
 R = TypeVar("R", bound=Record)
@@ -39,6 +40,7 @@ ENTRY_TYPES: tuple[type[SessionEntry], ...] = (
     runs.StreamChunk,
     runs.Checkpoint,
     Interrupt,
+    Lost,
 )
 _EXACT = "_surrogates"  # An unknown field, so that the fast decoder cannot join two surrogates.
 _NATIVE = "agentstate"  # The format of an UnknownPart that a newer release wrote.

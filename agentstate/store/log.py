@@ -10,6 +10,7 @@ from msgspec import UNSET, UnsetType
 
 from agentstate.backends.base import Changes, Holders, Listing
 from agentstate.backends.holders import MachineHolders
+from agentstate.backends.recovery import Recovery
 from agentstate.errors import AgentStateError, SequenceConflict, SessionNotFound, Unsupported
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta
@@ -38,6 +39,7 @@ class SessionLog(ABC):
 
     _holders: Holders = MachineHolders()
     _index_folder: str | None = None
+    _recovery: Recovery | None = None
     _content_version = 1
     _redactor: Redactor | None = None
     _describes_writes = True  # Whether every write shows in the session's description.

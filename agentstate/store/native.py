@@ -45,6 +45,7 @@ class NativeLog(PagedLog):
         self._backend = backend
         self._holders = backend.holders
         self._migrator = migrator or SessionMigrator()
+        self._recovery = backend.recovery
         self._index_folder = backend.index_folder
         self._content_version = self._migrator.version
 

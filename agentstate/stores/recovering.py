@@ -1,7 +1,68 @@
 """A store's calls for verifying and repairing."""
 
-from agentstate.store.log import SessionLog
+import builtins
+from collections.abc import Collection
+
+from agentstate.backends.workers import require_asyncio
+from agentstate.errors import AgentStateError, InvalidValue
+from agentstate.records.recovery import DamageReport, VerifyResult
+from agentstate.store import checks
+from agentstate.store.log import OnError, SessionLog
+from agentstate.upkeep import repairing
+from agentstate.upkeep.repairing import OnProgress, SalvagedSession
 
 
 class Recovering(SessionLog):
     """The part of `SessionStore` for verifying and repairing."""
+
+    async def verify(
+        self, ids: Collection[str] | None = None, *, on_progress: OnProgress | None = None
+    ) -> VerifyResult:
+        """Check every checksum of some sessions, or of the whole store. This changes nothing.
+
+        `on_progress` is told how many sessions are done, and of how many.
+        """
+        if ids is not None and (isinstance(ids, str) or not isinstance(ids, Collection)):
+            raise InvalidValue("ids must be a list of session ids")
+        self._check_recovery(ids or ())
+        return await repairing.verify(self, ids, on_progress)
+
+    async def salvage(self, id: str, *, partial: bool = False) -> SalvagedSession:
+        """Read a session as `repair` would leave it, without changing anything."""
+        self._check_recovery([id])
+        return await repairing.salvage(self, id, partial=partial)
+
+    async def repair(
+        self,
+        id: str | None = None,
+        *,
+        partial: bool = False,
+        on_progress: OnProgress | None = None,
+        on_error: OnError | None = None,
+    ) -> builtins.list[DamageReport]:
+        """Repair a session, or all damaged ones, and report on each that was changed.
+
+        The original bytes are kept, and each lost position gets a `Lost` entry. A batch is kept whole or not
+        at all, unless `partial`. A session that cannot be repaired raises, or goes to `on_error` if given.
+        """
+        self._check_recovery([] if id is None else [id])
+        if id is None:
+            ids = [each.session_id for each in (await self.verify(on_progress=on_progress)).damaged]
+        else:
+            ids = [id]
+        reports = []
+        for each in ids:
+            try:
+                if report := await repairing.repair(self, each, partial=partial):
+                    reports.append(report)
+            except AgentStateError as error:
+                if on_error is None:
+                    raise
+                on_error(error)
+        return reports
+
+    def _check_recovery(self, ids: Collection[str]) -> None:
+        if self._recovery:
+            require_asyncio()
+        for id in ids:
+            checks.session_id(id)

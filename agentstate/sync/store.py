@@ -33,6 +33,9 @@ class SyncSessionStore(Front[SessionStore]):
     search = plain(SessionStore.search)
     prune = plain(SessionStore.prune)
     redact = plain(SessionStore.redact)
+    verify = plain(SessionStore.verify)
+    salvage = plain(SessionStore.salvage)
+    repair = plain(SessionStore.repair)
     close = plain(SessionStore.close)
 
     def session(self, id: str) -> SyncSession:

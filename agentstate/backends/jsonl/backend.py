@@ -21,6 +21,7 @@ from agentstate.backends.holders import FileHolders
 from agentstate.backends.jsonl.changes import Seen, since
 from agentstate.backends.jsonl.layout import Folder
 from agentstate.backends.jsonl.logs import Logs
+from agentstate.backends.jsonl.recovery import JsonlRecovery
 from agentstate.backends.workers import Workers
 from agentstate.errors import AgentStateError
 from agentstate.records.meta import ListOptions, SessionMeta
@@ -35,6 +36,7 @@ class JsonlBackend(Backend):
         self.location = str(path)
         self._folder = Folder(self.location)
         self._logs = Logs(self._folder, durable=fsync, timeout=timeout)
+        self.recovery = JsonlRecovery(self._folder, self._logs, _workers, durable=fsync)
         self.index_folder = os.path.join(self._folder.private, "index")
         self.holders = FileHolders(self._folder.holder_prefix)
 

@@ -8,7 +8,7 @@ to earlier frames by byte offset, so the latest entries of any track are found w
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
@@ -31,6 +31,10 @@ _FRAME_KEYS = 1000
 _FRAMES_BETWEEN_HEADS = 8
 
 
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
 class Damage(Exception):
     """Bytes at an offset are not what was written."""
 
@@ -43,16 +47,16 @@ class Damage(Exception):
 class Seal(msgspec.Struct, omit_defaults=True, gc=False):
     """The line that closes a frame. docs/format.md describes each field."""
 
-    end: int
-    size: int
+    end: _Number
+    size: _Number
     sum: str
     format: int | None = None
-    meta: int = 0
+    meta: _Number = 0
     tracks: list[str] | None = None
-    keys: list[str] | None = None
-    prev: dict[str, int] | None = None
-    heads: dict[str, int] | None = None
-    seq: int = 0
+    keys: list[_Key] | None = None
+    prev: dict[str, _Number] | None = None
+    heads: dict[str, _Number] | None = None
+    seq: _Number = 0
     at: str = ""
 
 
@@ -66,7 +70,7 @@ def parse_seal(line: bytes, offset: int) -> Seal:
         raise Damage(offset, "a seal line does not match its checksum")
     try:
         return _decode_seal(line)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise Damage(offset, f"a seal line cannot be read: {error}") from error
 
 

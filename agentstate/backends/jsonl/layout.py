@@ -1,6 +1,7 @@
 """Where a session's files are."""
 
 import functools
+import itertools
 import os
 import re
 
@@ -86,9 +87,17 @@ class Files:
         """The index of idempotency keys."""
         return os.path.join(self.folder.private, "keys", self.digest)
 
+    def original(self, index: int) -> str:
+        """The log as it was before a repair, counting from 0."""
+        return os.path.join(self.folder.path, f"{self.stem}.damaged{index or ''}")
+
+    def originals(self) -> list[str]:
+        """Those that exist, newest first, so that an interrupted removal leaves no gap in the numbers."""
+        return [*itertools.takewhile(os.path.lexists, map(self.original, itertools.count()))][::-1]
+
     def leftovers(self) -> list[str]:
         """The files other than the log that can hold what was written to the session."""
-        return [self.temporary, self.torn]
+        return [self.temporary, self.torn, *self.originals()]
 
     def floor(self) -> int:
         """The last sequence that a deleted session with this id had, or 0."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -23,6 +23,7 @@ from agentstate.backends.jsonl import keys, select, tail
 from agentstate.backends.jsonl.frames import SEALS, Cursor, Damage, Placed
 from agentstate.backends.jsonl.layout import Files, Folder, is_log
 from agentstate.backends.jsonl.reader import LogFile
+from agentstate.backends.jsonl.resaved import ResavedLog, is_resaved
 from agentstate.backends.locks import FileLock
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound, StorageError
 from agentstate.records.codec import META
@@ -74,6 +75,17 @@ class Logs:
         except FileNotFoundError:
             log = None
         try:
+            try:
+                return step(log)
+            except Damage:
+                if log is None or not is_resaved(log):
+                    raise
+            log.close()
+            log = resaved = ResavedLog(path, flags)
+            if flags == os.O_RDWR:
+                temporary = self._folder.files(id or "").temporary
+                disk.replace_file(path, _then_close(resaved), temporary, durable=self._durable)
+                log = LogFile(path, flags)
             return step(log)
         except Damage as damage:
             place = f"byte {damage.offset} of {os.path.basename(path)}"
@@ -182,9 +194,14 @@ class Logs:
         def step(log: LogFile | None) -> SessionMeta:
             if log is None:
                 raise SessionNotFound(files.id)
-            last = tail.clean_end(log) or self._settled_end(log, files)
+            last = tail.clean_end(log) or self.settled_end(log, files)
             meta = self._checked_meta(log, last)
-            select.read(log, last, selection, sink)
+            try:
+                select.read(log, last, selection, sink)
+            except (ValueError, RecursionError) as error:
+                if isinstance(error, AgentStateError):
+                    raise
+                raise Damage(0, f"a line that has the right checksum is no entry: {error}") from error
             return meta
 
         try:
@@ -192,7 +209,7 @@ class Logs:
         except OSError as error:
             raise disk.failure("read", files.log, error) from error
 
-    def _settled_end(self, log: LogFile, files: Files | None) -> Placed:
+    def settled_end(self, log: LogFile, files: Files | None) -> Placed:
         """The end of a log that a writer is at work on, or died on. A write that may yet fail is not shown."""
         lock = None
         if files and os.path.exists(files.lock):
@@ -243,8 +260,14 @@ class Logs:
         last = tail.clean_end(log)
         if last is None:
             id = log.first_id()
-            last = self._settled_end(log, None if id is None else self._folder.files(id))
+            last = self.settled_end(log, None if id is None else self._folder.files(id))
         return self._checked_meta(log, last)
+
+
+def _then_close(log: ResavedLog) -> Iterator[bytes]:
+    """The bytes as they were written. The file is closed by the end, since Windows replaces no open one."""
+    yield from log.blocks()
+    log.close()
 
 
 def _copy(meta: SessionMeta) -> SessionMeta:

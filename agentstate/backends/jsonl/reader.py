@@ -23,10 +23,12 @@ from agentstate.backends.jsonl.frames import (
 )
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
+from agentstate.records.values import MAX_ENTRY_BYTES
 
 _SEAL_START = re.compile(rb'\n\{"(?:seal|part)":"')
 _SMALL_READ = 512
 _WINDOW = 64 * 1024
+LONGEST_LINE = MAX_ENTRY_BYTES + _WINDOW
 
 
 class Run(NamedTuple):
@@ -75,13 +77,16 @@ class LogFile:
         self._window = b""
         self._window_start = 0
 
+    def _fetch(self, size: int, offset: int) -> bytes:
+        return disk.read_at(self.fd, size, offset)
+
     def read(self, start: int, stop: int) -> bytes:
         """The bytes in a range; fewer if the file ends before it does."""
         base, length = self._window_start, len(self._window)
         if start < base or stop > base + length:
             stepping_back = base - _WINDOW < start < base
             base = max(start - min(4 * length, _WINDOW), 0) if stepping_back else start
-            self._window, self._window_start = disk.read_at(self.fd, stop - base, base), base
+            self._window, self._window_start = self._fetch(max(stop - base, 0), base), base
         return self._window[start - base : stop - base]
 
     def line_before(self, stop: int) -> bytes:
@@ -109,7 +114,7 @@ class LogFile:
         """The lines in a range, a chunk at a time. `terminate` supplies the last one's newline."""
         reach = _SMALL_READ * 16 if stop - start > CHUNK_BYTES else CHUNK_BYTES
         while start < stop:
-            lines = io.BytesIO(disk.read_at(self.fd, min(reach, stop - start), start)).readlines()
+            lines = io.BytesIO(self._fetch(min(reach, stop - start), start)).readlines()
             if not lines:
                 return
             if not lines[-1].endswith(b"\n") and start + reach < stop:
@@ -145,7 +150,10 @@ class LogFile:
             raise Damage(0, "the start of the log is missing")
         data = self.read(start, frame.offset)
         check_body(data, frame.seal, start)
-        return [] if start == frame.seal.meta else io.BytesIO(data).readlines()
+        lines = [] if start == frame.seal.meta else io.BytesIO(data).readlines()
+        if frame.seal.tracks is not None and len(frame.seal.tracks) != len(lines):
+            raise Damage(frame.offset, "a seal does not fit the lines before it")
+        return lines
 
     def scan(self, start: int, stop: int, position: int) -> Iterator[Run]:
         """Checked entries, a chunk at a time, from the frame at offset `start`, which begins at `position`.
@@ -196,7 +204,7 @@ class LogFile:
         """The offset and first position of a frame at, or shortly before, the one that holds `position`."""
         low, low_position, high, high_position = 0, 0, last.start, last.seal.end
         interpolate = True
-        while position > low_position and high - low > _SMALL_READ * 16:
+        while low_position < position < high_position and high - low > _SMALL_READ * 16:
             # Guesses by proportion are usually right; halving in between bounds the cases where they are not.
             share = (position - low_position - 2) / (high_position - low_position) if interpolate else 0.5
             if share <= 0:
@@ -244,6 +252,8 @@ class LogFile:
         if seal.format not in (None, FORMAT_VERSION):
             raise newer_format(self.path, seal.format)
         try:
+            if not last.seal.at.endswith("Z"):
+                raise ValueError("the time of the last write is not in UTC")
             return msgspec.structs.replace(
                 META.decode(line),
                 sequence=last.seal.seq,

@@ -81,10 +81,15 @@ def _unterminated_batch(log: LogFile, start: int) -> Placed | None:
     return None
 
 
+def is_blank(log: LogFile, start: int) -> bool:
+    """Whether the file has at most a few empty lines from an offset on, as an editor may leave."""
+    return log.size - start < 64 and not log.read(start, log.size).strip(b"\r\n")
+
+
 def mend(log: LogFile, last: Placed, files: Files, *, durable: bool) -> None:
     """Make the file end with `last` and its newline. What followed is kept in the `.torn` file."""
     end = last.stop - (log.read(last.stop - 1, last.stop) != b"\n")
-    if log.size > last.stop:
+    if not is_blank(log, last.stop):
         logger.warning("Set aside an unfinished write of %d bytes in %s", log.size - end, files.torn)
         pieces = (log.read(at, at + CHUNK_BYTES) for at in range(end, log.size, CHUNK_BYTES))
         disk.add_to_file(files.torn, pieces, durable=durable)

@@ -23,10 +23,12 @@ from agentstate.backends.base import (
     outcome,
 )
 from agentstate.backends.holders import FileHolders
+from agentstate.backends.sqlite import originals
 from agentstate.backends.sqlite.changes import Seen, since
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
 from agentstate.backends.sqlite.queries import Queries
+from agentstate.backends.sqlite.recovery import SqliteRecovery
 from agentstate.backends.sqlite.schema import Settings
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.meta import ListOptions, SessionMeta
@@ -42,6 +44,7 @@ class SqliteBackend(Backend):
         self.location = str(path)
         self._settings = Settings(self.location, fsync, timeout, journal_mode)
         self._queries = Queries(self.location)
+        self.recovery = SqliteRecovery(self.location, self._queries, partial(_channel_of, weakref.ref(self)))
         self.index_folder = f"{path}-index"
         self.holders = FileHolders(lambda: f"{os.path.realpath(path)}-run-")
         self._channels: Channels = {}
@@ -114,6 +117,7 @@ class SqliteBackend(Backend):
 
     async def erase(self, ids: Collection[str], *, shrink: bool) -> None:
         if (ids or shrink) and os.path.exists(self.location):
+            await self._channel().write(partial(originals.discard, ids))
             # secure_delete zeroes a row where it is, but not the copies that splitting pages has left behind.
             if shrink or self._vacuum:
                 await self._channel().outside_transaction(lambda db: db.execute("VACUUM"))
@@ -124,6 +128,13 @@ class SqliteBackend(Backend):
         self._sweep()
         if channel := self._channels.get(asyncio.get_running_loop()):
             await channel.close()
+
+
+def _channel_of(reference: "weakref.ref[SqliteBackend]") -> Channel:
+    """Through a weak reference, since a cycle would keep a dropped store's connections open."""
+    backend = reference()
+    assert backend is not None, "a store keeps its backend"
+    return backend._channel()
 
 
 def _abandon_all(channels: Channels) -> None:

@@ -25,7 +25,7 @@ from agentstate.backends.base import (
     feed,
     key_digest,
 )
-from agentstate.backends.sqlite import changes
+from agentstate.backends.sqlite import changes, originals
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.codec import META
 from agentstate.records.meta import ListOptions, SessionMeta, keep_last
@@ -140,6 +140,12 @@ class Queries:
         self._describe(db, key, meta, anew=False)
         return meta
 
+    def put(self, db: sqlite3.Connection, key: int, meta: SessionMeta, rows: Iterable[Row]) -> None:
+        """Give a session this description and these rows, whatever state it is in."""
+        self._describe(db, key, meta, anew=True)
+        self._delete_entries(db, key)
+        self._insert(db, key, 0, rows)
+
     def _delete_entries(self, db: sqlite3.Connection, key: int) -> None:
         db.execute("DELETE FROM entries WHERE slot >= ? AND slot < ?", (key * _SLOTS, (key + 1) * _SLOTS))
         db.execute(_LOWER_FLAG, (key,))
@@ -157,6 +163,7 @@ class Queries:
             return False
         db.execute(f"REPLACE INTO deleted VALUES (?, ?, {changes.LATEST} + 1)", (key_digest(id), sequence))
         self._delete_entries(db, row[0])
+        originals.discard([id], db)
         db.execute("DELETE FROM idempotency_keys WHERE session = ?", row[:1])
         db.execute("DELETE FROM sessions WHERE key = ?", row[:1])
         return True

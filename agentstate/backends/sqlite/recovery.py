@@ -1,0 +1,153 @@
+"""Verifying and repairing a database. It does not record batches, so rows are judged one by one."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from agentstate.backends.base import Row, Sink, feed
+from agentstate.backends.recovery import Recovery, Scan, sequence_past_any
+from agentstate.backends.sqlite import originals
+from agentstate.backends.sqlite.commits import Channel
+from agentstate.backends.sqlite.link import NoDatabase
+from agentstate.backends.sqlite.queries import _SLOTS, Queries, _blob, _checksum
+from agentstate.errors import CorruptSession, SessionNotFound, StorageError
+from agentstate.records.codec import META
+from agentstate.records.meta import SessionMeta
+from agentstate.records.recovery import Fault
+
+_SESSION = (
+    "SELECT key, checksum, CAST(meta AS BLOB), typeof(meta), owner, parent_id FROM sessions WHERE id = ?"
+)
+_ROWS = "SELECT slot, checksum, CAST(data AS BLOB) FROM entries WHERE slot"
+_ADVICE = "pages cannot be repaired in place: save what `store.salvage(id)` reads into a new store"
+_ONE_BY_ONE = 64
+
+
+class SqliteRecovery(Recovery):
+    """`channel` gives the running loop's connections."""
+
+    def __init__(self, location: str, queries: Queries, channel: Callable[[], Channel]) -> None:
+        self._location, self._queries, self._channel = location, queries, channel
+
+    async def sessions(self) -> tuple[list[str], list[Fault]]:
+        try:
+            return await self._channel().read(_sessions)
+        except NoDatabase:
+            return [], []
+        except CorruptSession as error:
+            return [], [Fault("the table sessions", f"{error.problem}; try the sqlite3 shell's .recover")]
+
+    async def check(self) -> list[Fault]:
+        try:
+            found = await self._channel().read(lambda db: db.execute("PRAGMA integrity_check").fetchall())
+        except NoDatabase:
+            return []
+        except CorruptSession as error:
+            found = [(error.problem,)]
+        problems = "; ".join(text for (text,) in found[:5]).replace("\n", " ")
+        return [] if problems == "ok" else [Fault("the database's pages", f"{problems}; {_ADVICE}")]
+
+    async def scan(self, id: str, sink: Sink) -> Scan:
+        try:
+            return await self._channel().read(partial(_scan, id, sink))
+        except NoDatabase:
+            raise SessionNotFound(id) from None
+
+    async def restore(self, stamp: object, meta: SessionMeta, rows: Sequence[Row]) -> str | None:
+        def restore(db: sqlite3.Connection) -> str | None:
+            row = db.execute(_SESSION, (_blob(meta.id),)).fetchone()
+            if row != stamp:
+                return None
+            originals.keep(db, meta.id, meta.sequence, row[0], range(row[0] * _SLOTS, (row[0] + 1) * _SLOTS))
+            self._queries.put(db, row[0], meta, rows)
+            return f"the table damaged of {self._location}"
+
+        try:
+            return await self._channel().write(restore)
+        except CorruptSession as error:
+            raise StorageError(
+                f"session {meta.id!r} in {self._location} is on damaged pages; {_ADVICE}"
+            ) from error
+
+
+def _sessions(db: sqlite3.Connection) -> tuple[list[str], list[Fault]]:
+    ids, faults = [], []
+    for key, id in db.execute("SELECT key, CAST(id AS BLOB) FROM sessions ORDER BY id"):
+        if text := _text(id):
+            ids.append(text)
+        else:
+            faults.append(Fault(f"row {key} of the table sessions", "its id cannot be read"))
+    return ids, faults
+
+
+def _text(blob: object) -> str | None:
+    with contextlib.suppress(UnicodeDecodeError):
+        return blob.decode("utf-8", "surrogatepass") if isinstance(blob, bytes) else None
+    return None
+
+
+def _scan(id: str, sink: Sink, db: sqlite3.Connection) -> Scan:
+    row = db.execute(_SESSION, (_blob(id),)).fetchone()
+    if row is None:
+        raise SessionNotFound(id)
+    key, checksum, data, kind, owner, parent_id = row
+    scan, base = Scan(row), key * _SLOTS
+    if kind == "blob" and _checksum(data) == checksum:
+        with contextlib.suppress(ValueError, RecursionError):
+            scan.meta = META.decode(data)
+    stored = 0
+    with contextlib.suppress(*(sqlite3.DatabaseError,) if scan.meta else ()):
+        last = db.execute("SELECT max(slot) FROM entries WHERE slot >= ? AND slot < ?", (base, base + _SLOTS))
+        stored = (last.fetchone()[0] or base - 1) - base + 1
+    if scan.meta:
+        scan.count, scan.sequence = scan.meta.entry_count, scan.meta.sequence
+    else:
+        scan.faults.append(Fault(f"row {key} of the table sessions", "the description is damaged"))
+        scan.meta = SessionMeta(id, owner=_text(owner), parent_id=_text(parent_id), version=0)
+        scan.count, scan.sequence, scan.description_lost = stored, sequence_past_any(), True
+    if stored > scan.count:
+        scan.faults.append(Fault(f"position {stored - 1}", "there are rows past the end of the session"))
+    feed(sink, _intact(db, base, scan))
+    for start, stop in scan.lost:
+        scan.faults.append(
+            Fault(f"position {start}", f"positions {start} to {stop - 1} are damaged or missing")
+        )
+    return scan
+
+
+def _intact(db: sqlite3.Connection, base: int, scan: Scan) -> Iterator[tuple[int, bytes]]:
+    expected = 0
+    for slot, checksum, data in _readable(db, base, base + scan.count):
+        position = slot - base
+        if expected <= position < scan.count and data is not None and _checksum(data, position) == checksum:
+            if position > expected:
+                scan.lost.append((expected, position))
+            expected = position + 1
+            yield position, data
+    if expected < scan.count:
+        scan.lost.append((expected, scan.count))
+
+
+def _readable(db: sqlite3.Connection, start: int, stop: int) -> Iterator[Any]:
+    """The rows in some slots. A damaged page stops a scan, so single lookups find the way past it."""
+    while start < stop:
+        with _past_damage():
+            for row in db.execute(f"{_ROWS} >= ? AND slot < ? ORDER BY slot", (start, stop)):
+                start = max(start, min(row[0] + 1, stop))
+                yield row
+            return
+        for slot in range(start, min(start + _ONE_BY_ONE, stop)):
+            with _past_damage():
+                yield from db.execute(f"{_ROWS} = ?", (slot,)).fetchall()
+        start += _ONE_BY_ONE
+
+
+@contextlib.contextmanager
+def _past_damage() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_CORRUPT:
+            raise
