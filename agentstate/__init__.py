@@ -86,6 +86,7 @@ from agentstate.sync.checkpoints import SyncCheckpointStore
 from agentstate.sync.run import SyncRun
 from agentstate.sync.session import SyncSession
 from agentstate.sync.store import SyncSessionStore
+from agentstate.upkeep.copying import CopyResult
 from agentstate.upkeep.pruning import PruneResult
 from agentstate.upkeep.repairing import SalvagedSession
 
@@ -98,6 +99,7 @@ __all__ = [
     "CheckpointNotFound",
     "Compaction",
     "CompactionResult",
+    "CopyResult",
     "CorruptCheckpoint",
     "CorruptSession",
     "Custom",

@@ -8,6 +8,7 @@ SUITES = {
     "store": "appends, loads and concurrent writers, beside the OpenAI Agents SDK's SQLiteSession",
     "checkpoints": "the disk that a checkpoint at every turn takes",
     "growth": "what calls cost at 100,000 entries, over their cost at 1,000",
+    "bounds": "peak memory on a huge session, and the longest stall of the event loop on a long one",
     "streaming": "how soon streamed text is on disk, and in how many writes",
     "search": "indexing and query speed, beside plain whoosh and SQLite FTS5",
     "search_quality": "how often search finds the turns that answer a question",

@@ -19,7 +19,7 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 
 Sink: TypeAlias = Callable[[Sequence[int], Sequence[bytes]], None]
-"""Takes positions and their payloads, in order, a piece of about `CHUNK_BYTES` at a time."""
+"""Takes positions and their payloads, in order, a piece of about `CHUNK_BYTES` at a time. It may raise."""
 CHUNK_BYTES = 256 * 1024
 
 Listing: TypeAlias = tuple[list[SessionMeta], list[AgentStateError]]
@@ -58,19 +58,28 @@ class Append(msgspec.Struct):
 
 
 class Replace(msgspec.Struct):
-    """A whole session. The idempotency keys that it has seen stay."""
+    """A whole session. The idempotency keys that it has seen stay, unless `keys` takes their place.
+
+    `copy_over` makes it a copy, which expects that sequence and keeps `meta` as it is.
+    """
 
     meta: SessionMeta
     rows: Iterable[Row]
+    copy_over: int | None = None
+    keys: Sequence[bytes] | None = None
 
 
 class Selection(msgspec.Struct):
-    """The `last` rows, or all, of those on some tracks at positions from `start` up to `stop`."""
+    """The `last` rows, or all, of those on some tracks at positions from `start` up to `stop`.
+
+    `on_keys` is given the session's idempotency keys, as of the same moment as the rows.
+    """
 
     tracks: frozenset[str] | None = None
     start: int = 0
     stop: int | None = None
     last: int | None = None
+    on_keys: Callable[[Iterable[bytes]], object] | None = None
 
     def span(self, count: int) -> range:
         """The positions to look at, in a log of `count` entries."""
@@ -204,6 +213,13 @@ def after_replace(current: SessionMeta | None, floor: int, write: Replace, count
     """The description that replacing the log with `count` rows leads to."""
     meta = write.meta
     sequence = current.sequence if current else 0
+    if write.copy_over is not None:
+        if write.copy_over != sequence:
+            raise SequenceConflict(meta.id, write.copy_over, sequence)
+        least = max(sequence, floor, meta.generation - 1) + 1
+        if meta.sequence < least:  # No sequence may be valid for two logs, so this one cannot be kept.
+            meta = msgspec.structs.replace(meta, sequence=least, generation=least)
+        return msgspec.structs.replace(meta, entry_count=count)
     if meta.sequence != sequence and (current or floor):
         raise SequenceConflict(meta.id, meta.sequence, sequence)
     sequence = max(meta.sequence, floor) + 1

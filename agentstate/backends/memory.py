@@ -104,7 +104,8 @@ class MemoryBackend(Backend):
         with self._lock:
             old = self._logs.get(id)
             meta = after_replace(old.meta if old else None, self._floor(id), write, len(rows))
-            log = self._logs[id] = _Log(keys=old.keys if old else set())
+            kept = old.keys if old else set()
+            log = self._logs[id] = _Log(keys=kept if write.keys is None else set(write.keys))
             self._count(id)
             return log.write(meta, rows)
 
@@ -139,6 +140,8 @@ class MemoryBackend(Backend):
         with self._lock:
             if (log := self._logs.get(id)) is None:
                 raise SessionNotFound(id)
+            if selection.on_keys:
+                selection.on_keys(log.keys)
             return log, log.meta, log.select(selection)
 
     async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:

@@ -10,6 +10,7 @@ import typer
 
 from agentstate import AgentStateError
 from agentstate.cli import output
+from agentstate.cli.copy import copy
 from agentstate.cli.import_files import import_files
 from agentstate.cli.list_sessions import list_sessions
 from agentstate.cli.repair import repair
@@ -24,6 +25,7 @@ COMMANDS: dict[str, Command] = {
     "list": list_sessions,
     "show": show,
     "search": search,
+    "copy": copy,
     "verify": verify,
     "repair": repair,
 }

@@ -9,7 +9,7 @@ from agentstate.errors import InvalidValue
 from agentstate.records.entries import Label, Message, Rewind, SessionEntry, State, UsageTotals
 from agentstate.records.meta import LoadOptions, SessionMeta, format_session_id
 from agentstate.records.runs import closing_for_copy
-from agentstate.store import checks, views
+from agentstate.store import checks, pages, views
 from agentstate.store.log import SessionLog
 
 T = TypeVar("T")
@@ -48,6 +48,13 @@ class History:
     async def entries(self, options: LoadOptions | None = None) -> list[SessionEntry]:
         """The log itself: every kind of entry, those that were rewound included."""
         return (await views.load_or_empty(self._log, self.id, options)).entries
+
+    def iterate(self, options: LoadOptions | None = None) -> AsyncIterator[SessionEntry]:
+        """Yield what `entries` would return when iteration begins, holding only a few entries at a time.
+
+        If the session is replaced or deleted meanwhile, it raises `SequenceConflict`.
+        """
+        return pages.iterate(self._log, self.id, checks.load_arguments(self.id, options))
 
     def follow(
         self, after_position: int | None = None, *, poll_interval: float = 0.05

@@ -105,7 +105,7 @@ class BlockingLog(PagedLog):
         return await super()._changes(cursor)
 
     async def _load_page(
-        self, id: str, types: Collection[type[SessionEntry]], span: range
+        self, id: str, types: Collection[str | type[SessionEntry]] | None, span: range
     ) -> tuple[LoadedSession, int]:
         if inner := self._inner:
             return await self._on_portal(lambda: inner._load_page(id, types, span))

@@ -158,7 +158,7 @@ class SessionLog(ABC):
         return outcomes
 
     async def _load_page(
-        self, id: str, types: Collection[type[SessionEntry]], span: range
+        self, id: str, types: Collection[str | type[SessionEntry]] | None, span: range
     ) -> tuple[LoadedSession, int]:
         """The entries from `span.start` up to the position returned, which the store may move to suit it."""
         options = LoadOptions(entry_types=types, after_position=span.start - 1, before_position=span.stop)

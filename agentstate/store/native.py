@@ -29,10 +29,10 @@ from agentstate.records.tracks import track_of, wanted_tracks
 from agentstate.store import checks
 from agentstate.store.log import MetaEdit, OnError, Outcomes, PagedLog, Place
 from agentstate.store.migration import SessionMigrator
+from agentstate.store.pages import read_page
 from agentstate.store.redactor import Redactor
 
 _ENCODED_BETWEEN_YIELDS = 250
-_PAGE_BYTES = 2 * 1024 * 1024
 
 
 class NativeLog(PagedLog):
@@ -133,23 +133,12 @@ class NativeLog(PagedLog):
         return outcomes
 
     async def _load_page(
-        self, id: str, types: Collection[type[SessionEntry]], span: range
+        self, id: str, types: Collection[str | type[SessionEntry]] | None, span: range
     ) -> tuple[LoadedSession, int]:
         require_asyncio()
-        entries: list[SessionEntry] = []
-        size, stop = 0, span.stop
-
-        def collect(positions: Sequence[int], payloads: Sequence[bytes]) -> None:
-            nonlocal size, stop
-            if size < _PAGE_BYTES:
-                entries.extend(decode_entries(positions, payloads))
-                size += sum(map(len, payloads))
-            elif positions:
-                stop = min(stop, positions[0])
-
-        meta = await self._backend.read(id, Selection(wanted_tracks(types), span.start, span.stop), collect)
-        if meta.version == self._migrator.version:
-            return LoadedSession(meta, entries), stop
+        page, stop = await read_page(self._backend, id, wanted_tracks(types), span)
+        if page.meta.version == self._migrator.version:
+            return page, stop
         # Steps run on the whole log, so it is cheapest to hand over all the rest.
         rest = await self.load(id, LoadOptions(entry_types=types, after_position=span.start - 1))
         return rest, rest.meta.entry_count

@@ -1,7 +1,27 @@
-"""A store's calls for iterating and copying."""
+"""A store's call for copying."""
 
-from agentstate.store.log import SessionLog
+from collections.abc import Callable, Collection
+
+from agentstate.store.log import OnError, SessionLog
+from agentstate.upkeep import copying
+from agentstate.upkeep.copying import CopyResult
 
 
 class Copying(SessionLog):
-    """The part of `SessionStore` for iterating and copying."""
+    """The part of `SessionStore` for copying."""
+
+    async def copy(
+        self,
+        target: SessionLog,
+        session_ids: Collection[str] | None = None,
+        overwrite: bool = False,
+        *,
+        on_progress: Callable[[int, int], object] | None = None,
+        on_error: OnError | None = None,
+    ) -> CopyResult:
+        """Copy all sessions, or some, to another store: each exactly, atomically and as of one moment.
+
+        An earlier copy is brought up to date. A session that is different or newer in the target is kept,
+        unless `overwrite`. It is an error in the result, as a damaged one is, and the others are still copied.
+        """
+        return await copying.copy(self, target, session_ids, overwrite, on_progress, on_error)

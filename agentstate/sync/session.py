@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 
 from agentstate.context.tools import AgentTool
 from agentstate.records.entries import SessionEntry
+from agentstate.records.meta import LoadOptions
 from agentstate.records.runs import Checkpoint
 from agentstate.session import Session
 from agentstate.store import portal
@@ -85,6 +86,10 @@ class SyncSession(Front[Session]):
     def recall_tool(self, max_chars: int = 8000) -> AgentTool:
         """See `Session.recall_tool`."""
         return self._target.recall_tool(max_chars)
+
+    def iterate(self, options: LoadOptions | None = None) -> Iterator[SessionEntry]:
+        """See `Session.iterate`."""
+        return portal.iterate(self._target.iterate(options))
 
     def follow(
         self, after_position: int | None = None, *, poll_interval: float = 0.05

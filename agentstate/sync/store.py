@@ -1,14 +1,16 @@
 """`SessionStore`, with plain calls."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Self
 
 from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
+from agentstate.store.log import OnError
 from agentstate.store.portal import PortalHolders
 from agentstate.stores.base import SessionStore
 from agentstate.sync.front import Front, plain
 from agentstate.sync.session import SyncSession
+from agentstate.upkeep.copying import CopyResult
 
 
 class SyncSessionStore(Front[SessionStore]):
@@ -41,6 +43,21 @@ class SyncSessionStore(Front[SessionStore]):
     def session(self, id: str) -> SyncSession:
         """A handle on a session. This does no I/O; the first write creates the session."""
         return SyncSession(self._target.session(id))
+
+    def copy(
+        self,
+        target: "SyncSessionStore | SessionStore",
+        session_ids: Collection[str] | None = None,
+        overwrite: bool = False,
+        *,
+        on_progress: Callable[[int, int], object] | None = None,
+        on_error: OnError | None = None,
+    ) -> CopyResult:
+        """See `SessionStore.copy`."""
+        store = target._target if isinstance(target, SyncSessionStore) else target
+        return plain(SessionStore.copy)(
+            self, store, session_ids, overwrite, on_progress=on_progress, on_error=on_error
+        )
 
     def search_tool(
         self,

@@ -146,10 +146,12 @@ class Logs:
     def replace(self, files: Files, write: Replace, log: LogFile | None) -> SessionMeta:
         """Write a new log beside the old one, and rename it into place."""
         if log is None:
-            return self._create(files, after_replace(None, files.floor(), write, 0), write.rows, [])
+            return self._create(
+                files, after_replace(None, files.floor(), write, 0), write.rows, write.keys or []
+            )
         cursor, current = self._end(files, log)
         meta = after_replace(current, 0, write, 0)
-        seen = keys.all_keys(log, cursor)
+        seen = keys.all_keys(log, cursor) if write.keys is None else write.keys
         log.close()
         disk.remove(files.keys)
         return self._create(files, meta, write.rows, seen)
@@ -197,6 +199,8 @@ class Logs:
             last = tail.clean_end(log) or self.settled_end(log, files)
             meta = self._checked_meta(log, last)
             try:
+                if selection.on_keys:
+                    selection.on_keys(keys.all_keys(log, log.cursor(last)))
                 select.read(log, last, selection, sink)
             except (ValueError, RecursionError) as error:
                 if isinstance(error, AgentStateError):

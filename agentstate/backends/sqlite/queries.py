@@ -4,6 +4,7 @@ An entry's row id, its slot, is its session's key times 2**32 plus its position.
 together in order, and need no index to be found.
 """
 
+import contextlib
 import itertools
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -138,6 +139,9 @@ class Queries:
         self._delete_entries(db, key)
         meta.entry_count = self._insert(db, key, 0, write.rows)
         self._describe(db, key, meta, anew=False)
+        if write.keys is not None:
+            db.execute("DELETE FROM idempotency_keys WHERE session = ?", (key,))
+            db.executemany("INSERT INTO idempotency_keys VALUES (?, ?)", ((key, each) for each in write.keys))
         return meta
 
     def put(self, db: sqlite3.Connection, key: int, meta: SessionMeta, rows: Iterable[Row]) -> None:
@@ -173,6 +177,9 @@ class Queries:
         key, meta = self._find(db, id)
         if key is None or meta is None:
             raise SessionNotFound(id)
+        if selection.on_keys:
+            digests = db.execute("SELECT digest FROM idempotency_keys WHERE session = ?", (key,))
+            selection.on_keys(digest for (digest,) in digests)
         base, tracks, last = key * _SLOTS, selection.tracks, selection.last
         span = selection.span(meta.entry_count)
         if not span:
@@ -204,11 +211,17 @@ class Queries:
         order = "DESC" if span.step < 0 else "ASC"
         ends = sorted((base + span[0], base + span[-1]))
         cursor = db.execute(f"{_ENTRY} WHERE slot BETWEEN ? AND ? ORDER BY slot {order}", ends)
-        while span:
-            rows = cursor.fetchmany(count)
-            positions, span = span[:count], span[count:]
-            yield self._checked(id, base, positions, rows, tracks)
-            count = max(min(CHUNK_BYTES // (len(rows[-1][2]) + 1), 4 * count, _MOST_FETCHED), 1)
+        with contextlib.closing(cursor):  # One that is left half read would hold on to its snapshot.
+            while span:
+                rows, size = [], 0
+                for row in itertools.islice(cursor, count):
+                    rows.append(row)
+                    if (size := size + len(row[2])) >= CHUNK_BYTES:
+                        count = len(rows)
+                        break
+                positions, span = span[:count], span[count:]
+                yield self._checked(id, base, positions, rows, tracks)
+                count = min(4 * count, _MOST_FETCHED)
 
     def _checked(
         self, id: str, base: int, positions: Sequence[int], rows: "list[Any]", tracks: frozenset[str] | None

@@ -1,0 +1,130 @@
+"""Peak memory on a huge session, and the longest stall of the event loop on a long one.
+
+Each step runs in a new process. Memory is its peak resident size, the interpreter included. A stall is the
+longest gap between the turns of a task that sleeps for a millisecond at a time.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from agentstate import Message, SessionStore, Text, ToolCall, Usage, connect
+
+_NAMES = {"jsonl": "sessions", "sqlite": "agents.db"}
+_CALLS: dict[str, Callable[[SessionStore], Awaitable[object]]] = {
+    "load": lambda store: store.load("s"),
+    "messages": lambda store: store.session("s").messages(),
+    "context": lambda store: store.session("s").context(),
+    "usage": lambda store: store.session("s").usage(),
+    "fork": lambda store: store.session("s").fork(),
+}
+
+
+async def _fill_huge(location: Path, count: int, size: int) -> None:
+    batch = max((8 << 20) // size, 1)
+    async with connect(location, fsync=False) as store:
+        for start in range(0, count, batch):
+            await store.append("s", [Message.user("x" * size)] * min(batch, count - start))
+
+
+def _message(index: int) -> Message:
+    """Turns of four messages: a question, a tool call, its result and an answer."""
+    text, call = f"{index} " + "word " * 40, f"call_{index // 4}"
+    if index % 4 == 1:
+        return Message.assistant(Text(text), ToolCall(call, "find", {"order": index}), usage=Usage(100, 20))
+    if index % 4 == 2:
+        return Message.tool(call, text)
+    return Message.assistant(text, usage=Usage(100, 20)) if index % 4 else Message.user(text)
+
+
+async def _fill_long(location: Path, count: int) -> None:
+    async with connect(location, fsync=False) as store:
+        for start in range(0, count, 100):
+            await store.append("s", map(_message, range(start, min(start + 100, count))))
+
+
+async def _peak(step: str, location: Path, target: Path, count: int) -> str:
+    started = time.perf_counter()
+    async with connect(location) as store, connect(target) as other:
+        if step == "iterate":
+            seen = 0
+            async for _ in store.session("s").iterate():
+                seen += 1
+            assert seen == count
+        elif step == "verify":
+            await store.verify()
+        else:
+            await store.copy(other)
+            assert (await other.session("s").meta()).entry_count == count
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return f"{peak / 1e6:.0f} MB in {time.perf_counter() - started:.1f} s"
+
+
+async def _stall(call: str, location: Path) -> str:
+    async with connect(location) as store:
+        await store.session("s").meta()
+        task = asyncio.ensure_future(_CALLS[call](store))
+        longest = 0.0
+        started = last = time.perf_counter()
+        while not task.done():
+            await asyncio.sleep(0.001)
+            now = time.perf_counter()
+            longest, last = max(longest, now - last), now
+        await task
+    return f"{longest * 1000:.0f} ms of {last - started:.2f} s"
+
+
+def _run(function: Callable[..., Any], *arguments: object) -> object:
+    return asyncio.run(function(*arguments))
+
+
+def _apart(function: Callable[..., Any], *arguments: object) -> object:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_run, function, *arguments).result()
+
+
+def _memory(folder: Path, megabytes: int, size: int) -> None:
+    count = -(-megabytes * 1_000_000 // size)
+    print(f"Peak memory, {count:,} entries of {size:,} bytes (target: under 200 MB)")
+    for (backend, name), other in zip(_NAMES.items(), reversed(_NAMES), strict=True):
+        place = folder / backend
+        place.mkdir()
+        _apart(_fill_huge, place / name, count, size)
+        for step in ("iterate", f"copy to {other}", "verify"):
+            print(
+                f"  {backend} {step}: {_apart(_peak, step, place / name, place / _NAMES[other], count)}",
+                flush=True,
+            )
+        shutil.rmtree(place)
+
+
+def _stalls(folder: Path, count: int) -> None:
+    print(f"Longest stall, {count:,} entries (target: 50 ms)")
+    for backend, name in _NAMES.items():
+        _apart(_fill_long, folder / name, count)
+        for call in _CALLS:
+            print(f"  {backend} {call}: {_apart(_stall, call, folder / name)}", flush=True)
+
+
+def main(argv: list[str]) -> None:
+    """Print each figure beside its target."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks bounds", description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=1000, help="of the huge session; 0 leaves it out")
+    parser.add_argument("--entry-bytes", type=int, default=10_000, help="of each entry of the huge session")
+    parser.add_argument("--entries", type=int, default=100_000, help="of the long session; 0 leaves it out")
+    parser.add_argument("--folder", help="where to make the stores, which are removed afterwards")
+    arguments = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        if arguments.megabytes:
+            _memory(Path(folder), arguments.megabytes, arguments.entry_bytes)
+        if arguments.entries:
+            _stalls(Path(folder), arguments.entries)
