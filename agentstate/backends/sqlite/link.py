@@ -105,9 +105,11 @@ class Database:
             db.execute("BEGIN IMMEDIATE" if self.writer else "BEGIN")
             result = work(db)
             db.execute("COMMIT")
-        except BaseException:
+        except BaseException as error:
             try:
                 db.rollback()
+                if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_FSYNC:
+                    schema.overwrite_failed_commit(db)
             except sqlite3.Error:
                 self.close()
             raise

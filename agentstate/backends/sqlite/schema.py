@@ -99,3 +99,8 @@ def prepare_to_write(db: sqlite3.Connection, settings: Settings) -> None:
             for statement in _TABLES:
                 db.execute(statement)
         db.execute("COMMIT")
+
+
+def overwrite_failed_commit(db: sqlite3.Connection) -> None:
+    """A commit whose sync failed is still in the WAL, where recovery would find it. Any other takes its place."""
+    db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
