@@ -5,9 +5,10 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from agentstate.errors import FormatError
+from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats.detect import decode_any
 from agentstate.importing.documents import Document
+from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Custom, SessionEntry
 
 _REQUEST_ENTRY = "imported_request"
@@ -66,7 +67,13 @@ def _decode(value: Any, place: str) -> Transcript:
         raise FormatError(f"{place}{error}") from error
     if not messages:
         raise FormatError(f"{place}it holds no messages")
-    return Transcript(format, [*messages, *_request_settings(value)], _digest(value))
+    settings = _request_settings(value)
+    try:  # Now, so that a file with an entry past a limit leaves nothing in the store.
+        for number, entry in enumerate([*messages, *settings], 1):
+            encode_entry(entry, f"message {number}" if number <= len(messages) else "the request")
+    except InvalidValue as error:
+        raise FormatError(f"{place}{error}") from error
+    return Transcript(format, [*messages, *settings], _digest(value))
 
 
 def _request_settings(value: Any) -> list[SessionEntry]:

@@ -117,7 +117,9 @@ class History:
     async def usage(self) -> UsageTotals:
         """Tokens and cost, summed over the whole log: a rewind gives no money back."""
         loaded = await views.load_or_empty(self._log, self.id, LoadOptions(entry_types=[Message]))
-        return UsageTotals.of(views.readable(loaded, Message))
+        return await views.off_loop(
+            len(loaded.entries), lambda: UsageTotals.of(views.readable(loaded, Message))
+        )
 
     async def fork(self, at: int | None = None, *, id: str | None = None, title: str | None = None) -> Self:
         """A new session that starts as a copy of the entries before position `at`, or of all of them.
@@ -137,7 +139,8 @@ class History:
             parent_id=self.id,
             parent_position=len(entries),
         )
-        await self._log.save(fork.id, meta, [*entries, *closing_for_copy(entries)])
+        closing = await views.off_loop(len(entries), lambda: closing_for_copy(entries))
+        await self._log.save(fork.id, meta, [*entries, *closing])
         return fork
 
     async def rewind(self, to: int) -> SessionMeta:

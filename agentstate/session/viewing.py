@@ -10,6 +10,7 @@ from agentstate.errors import InvalidValue
 from agentstate.records.entries import Message
 from agentstate.records.meta import SessionMeta
 from agentstate.session.history import History
+from agentstate.store.views import off_loop
 
 
 class Viewing(History):
@@ -28,7 +29,8 @@ class Viewing(History):
 
     async def view(self) -> View:
         """The `messages` of `context()`, with the list of `repairs` that they needed."""
-        return (await load_source(self._log, self.id)).view()
+        source = await load_source(self._log, self.id)
+        return await off_loop(len(source.messages), source.view)
 
     async def compact(self, compactor: SummarizingCompactor, *, overflow: bool = False) -> CompactionResult:
         """If the view is past the budget, shrink it by appending one entry. The originals stay in the log.

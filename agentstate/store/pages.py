@@ -1,5 +1,6 @@
 """Reading a log a page at a time, in bounded memory."""
 
+import traceback
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 
@@ -50,7 +51,8 @@ async def read_page(
     while True:
         try:
             meta = await backend.read(id, Selection(scanned, span.start, stop), collect)
-        except _Full:  # Read just the page again, to have it and the description as of one moment.
+        except _Full as full:  # Read just the page again, to have it and the description as of one moment.
+            traceback.clear_frames(full.__traceback__)  # Their buffers would wait for the garbage collector.
             size = 0
             places.clear()
             found.clear()

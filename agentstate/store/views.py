@@ -4,10 +4,12 @@ The live branch is what a session goes on from: a `Rewind` entry cuts the branch
 the log had `to` entries. Views read backwards from the end, so they cost what they return.
 """
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from functools import partial
 from typing import TypeVar, cast
 
 import anyio
+import anyio.to_thread
 
 from agentstate.errors import SequenceConflict, SessionNotFound, VersionError
 from agentstate.records.entries import Rewind, SessionEntry, UnknownEntry
@@ -16,6 +18,13 @@ from agentstate.store.log import SessionLog
 
 T = TypeVar("T")
 EntryTypes = Collection[str | type[SessionEntry]]
+
+_MANY = 500
+
+
+async def off_loop(count: int, work: Callable[[], T]) -> T:
+    """Do pure work on `count` entries, on a thread if they are enough to hold up the event loop."""
+    return work() if count < _MANY else await anyio.to_thread.run_sync(work)
 
 
 def position_of(entry: SessionEntry) -> int:
@@ -85,7 +94,7 @@ async def _walk_back(
         meta, entries = await load_or_empty(log, id, options)
         first = first or meta
         check_same_log(first, meta)
-        live, stop = live_branch(entries)
+        live, stop = await off_loop(len(entries), partial(live_branch, entries))
         found = live + found
         if stop is None or needed is None or len(entries) < needed or stop <= start:
             return LoadedSession(first, found)
