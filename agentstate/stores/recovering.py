@@ -46,10 +46,9 @@ class Recovering(SessionLog):
         at all, unless `partial`. A session that cannot be repaired raises, or goes to `on_error` if given.
         """
         self._check_recovery([] if id is None else [id])
+        ids = [] if id is None else [id]
         if id is None:
-            ids = [each.session_id for each in (await self.verify(on_progress=on_progress)).damaged]
-        else:
-            ids = [id]
+            ids += [each.session_id for each in (await self.verify(on_progress=on_progress)).damaged]
         reports = []
         for each in ids:
             try:
