@@ -110,6 +110,9 @@ def _scan(id: str, sink: Sink, db: sqlite3.Connection) -> Scan:
     if stored > scan.count:
         scan.faults.append(Fault(f"position {stored - 1}", "there are rows past the end of the session"))
     feed(sink, _intact(db, base, scan))
+    # A transaction that has met a damaged page refuses to commit, though it only read.
+    db.rollback()
+    db.execute("BEGIN")
     for start, stop in scan.lost:
         scan.faults.append(
             Fault(f"position {start}", f"positions {start} to {stop - 1} are damaged or missing")
