@@ -38,7 +38,7 @@ class Changes(NamedTuple):
     deleted: Collection[bytes] = ()
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """An encoded entry, and the track by which it can be found. A `flag` raises or lowers its session's."""
 
     track: str

@@ -49,9 +49,9 @@ class _Log:
 
     def write(self, meta: SessionMeta, rows: "list[Row]") -> SessionMeta:
         self.encoded_meta = META.encode_checked(meta)
-        for track, data, _ in rows:
-            self.tracks.setdefault(track, []).append(len(self.payloads))
-            self.payloads.append(data)
+        for row in rows:
+            self.tracks.setdefault(row.track, []).append(len(self.payloads))
+            self.payloads.append(row.data)
         return self.meta
 
     def select(self, selection: Selection) -> "list[int]":

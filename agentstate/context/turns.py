@@ -29,8 +29,15 @@ class Exchange:
 
 def exchanges(messages: Iterable[Message]) -> list[Exchange]:
     """Every message, in order, in exactly one exchange."""
+    return [*each_exchange(messages)]
+
+
+def each_exchange(messages: Iterable[Message]) -> Iterator[Exchange]:
+    """`exchanges`, one at a time: a long list of them sets off full garbage collections."""
     found: list[Exchange] = []
     for message in messages:
+        if len(found) > 1:
+            yield found.pop(0)
         last = found[-1] if found and found[-1].said and found[-1].said[0].role == "assistant" else None
         if message.role == "assistant":
             if last and not last.results:
@@ -43,7 +50,7 @@ def exchanges(messages: Iterable[Message]) -> list[Exchange]:
             last.results.append(message)
         else:
             found.append(Exchange([], [message]))
-    return found
+    yield from found
 
 
 def pair(said: list[Message], results: list[ToolResult]) -> dict[int, int]:

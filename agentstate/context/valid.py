@@ -47,7 +47,7 @@ def valid_view(messages: Iterable[Message]) -> View:
     system messages stays as it is.
     """
     builder = _Builder()
-    for exchange in turns.exchanges(builder.cleaned(messages)):
+    for exchange in turns.each_exchange([*builder.cleaned(messages)]):
         builder.add(exchange)
     if builder.speaker == "assistant" and builder.view.messages[-1].stop_reason != "pause_turn":
         builder.add_note(notes.CONTINUE, "asked the model to continue")

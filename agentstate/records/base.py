@@ -13,11 +13,13 @@ def now_utc() -> datetime:
     return datetime.now(UTC)
 
 
-class Record(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """A stored struct.
 
     Unknown fields are forbidden so that the fast decoder notices them. The codec then takes its slow path,
     which keeps them in `_newer` and writes them back in place.
+
+    What can be stored has no cycles, so the garbage collector is spared walking a long history.
     """
 
     _newer: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET

@@ -97,10 +97,10 @@ class Queries:
         base, flags = key * _SLOTS, []
 
         def values() -> Iterator[tuple[object, ...]]:
-            for at, (track, data, flag) in enumerate(rows, position):
-                if flag is not None:
-                    flags.append(flag)
-                yield base + at, *_columns(track), _checksum(data, at), data
+            for at, row in enumerate(rows, position):
+                if row.flag is not None:
+                    flags.append(row.flag)
+                yield base + at, *_columns(row.track), _checksum(row.data, at), row.data
 
         count = db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values()).rowcount
         if flags:
