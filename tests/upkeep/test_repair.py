@@ -129,6 +129,7 @@ EDITS = {
     "old batch at the end": (lambda lines: lines + lines[4:6], []),
     "inserted line": (lambda lines: [*lines[:4], b"<<<<<<< HEAD\n", *lines[4:]], []),
     "NUL run": (lambda lines: [*lines[:4], bytes(len(b"".join(lines[4:8]))), *lines[8:]], [(1, 3)]),
+    "comma in the last seal": (lambda lines: [*lines[:-1], lines[-1].replace(b'Z"}', b'Z",}')], [(4, 5)]),
     "lost first line": (lambda lines: lines[1:], []),
     "edited last seal": (lambda lines: [*lines[:-1], lines[-1].replace(b'"seq":6', b'"seq":2')], [(4, 5)]),
 }

@@ -5,6 +5,7 @@ frames: `{"part":...}` seals say that more follow, and a `{"seal":...}` commits 
 to earlier frames by byte offset, so the latest entries of any track are found without a scan.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -25,6 +26,7 @@ COMMIT_END = b'Z"}'
 KEY_TRACK = "#keys"  # The frames that hold idempotency keys. No entry's track has a `#`.
 
 CHECKED_FROM = len(COMMIT) + len(b'01234567",')
+_EDITED_END = re.compile(rb'Z"(?:[ ,][ -~]*)?\}\n')  # Also with a comma or a field added by hand.
 _FRAME_ROWS = 64
 _FRAME_BYTES = 64 * 1024
 _FRAME_KEYS = 1000
@@ -82,7 +84,7 @@ def check_body(body: bytes, seal: Seal, offset: int) -> None:
 
 def looks_like_commit(line: bytes) -> bool:
     """Whether a whole line is a commit, even one with a damaged start or end."""
-    return line[-36:-30] == b'"at":"' or (line.startswith(COMMIT) and line.endswith(COMMIT_END + b"\n"))
+    return line[-36:-30] == b'"at":"' or (line.startswith(COMMIT) and bool(_EDITED_END.search(line[-64:])))
 
 
 class Placed(NamedTuple):
