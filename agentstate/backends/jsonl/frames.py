@@ -58,7 +58,7 @@ class Seal(msgspec.Struct, omit_defaults=True, gc=False):
     keys: list[_Key] | None = None
     prev: dict[str, _Number] | None = None
     heads: dict[str, _Number] | None = None
-    seq: _Number = 0
+    seq: int = 0
     at: str = ""
 
 
