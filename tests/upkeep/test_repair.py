@@ -10,11 +10,13 @@ import pytest
 from agentstate import (
     CorruptSession,
     Label,
+    LoadOptions,
     Lost,
     Message,
     NotPaused,
     RunPaused,
     SequenceConflict,
+    State,
     StorageError,
     ToolCall,
     connect,
@@ -145,6 +147,16 @@ async def test_edited_lines(tmp_path, name):
     gone = {position for span in lost for position in range(*span)}
     assert report.lost == lost and texts(entries) == [None if n in gone else f"text-{n}" for n in range(5)]
     assert meta.sequence > before.sequence and Path(report.original).read_bytes() == damaged
+
+
+async def test_a_removed_state_does_not_bring_back_an_older_one(tmp_path):
+    store, path = connect(tmp_path), tmp_path / "s.jsonl"
+    for entry in (State("old"), State("new"), Message.user("after")):
+        await store.append("s", [entry])
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(lines[:4] + lines[6:]))
+    with pytest.raises(CorruptSession):
+        await store.load("s", LoadOptions(entry_types=[State], last_n_entries=1))
 
 
 async def test_an_empty_file(tmp_path):

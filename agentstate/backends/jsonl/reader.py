@@ -223,11 +223,22 @@ class LogFile:
     def cursor(self, last: Placed) -> Cursor:
         """The state of the log just after a frame, from the seals back to the latest one with heads."""
         heads: dict[str, int] = {}
-        frame, steps = last, 0
-        while frame.seal.heads is None:
-            heads = dict.fromkeys(frame.seal.prev or (), frame.offset) | heads
+        expected: dict[str, int] = {}  # Where later seals say that each track goes on.
+        frame, steps, sequence = last, 0, 0
+        while True:
+            seal = frame.seal
+            here = dict.fromkeys(seal.prev or (), frame.offset) if seal.heads is None else seal.heads
+            # A frame that was removed or repeated would make an older entry pass for a track's latest.
+            if 0 < seal.seq < sequence - 1 or any(
+                expected.get(track, at) != at for track, at in here.items()
+            ):
+                raise Damage(frame.stop, "lines were added or removed before this one")
+            if seal.heads is not None:
+                break
+            heads, sequence = here | heads, seal.seq or sequence
+            expected.update(seal.prev or ())
             frame, steps = self.seal_before(max(frame.start, 0)), steps + 1
-        return Cursor(last.stop, last.seal.end, last.seal.meta, frame.seal.heads | heads, steps, last.line)
+        return Cursor(last.stop, last.seal.end, last.seal.meta, seal.heads | heads, steps, last.line)
 
     def check_format(self) -> None:
         """Refuse a log whose second line says that it has another format."""
