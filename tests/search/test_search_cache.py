@@ -22,7 +22,7 @@ from agentstate import (
     connect,
 )
 from agentstate.search import catch_up
-from agentstate.store import native
+from agentstate.store import pages
 from tests.search.conftest import new_index, output, places, say, start
 from tests.store.outside_stores import OldDictStore
 
@@ -118,7 +118,7 @@ async def test_first_searches_from_many_tasks_index_once(searched, indexed):
 
 
 async def test_progress_is_reported_page_by_page(store, monkeypatch):
-    monkeypatch.setattr(native, "_PAGE_BYTES", 1000)
+    monkeypatch.setattr(pages, "_PAGE_BYTES", 1000)
     monkeypatch.setattr(catch_up, "_WORDS_PER_COMMIT", 20)
     await store.update("s", title="apple")
     await say(store, "s", *["apple" + " " * 300_000] * 6)
