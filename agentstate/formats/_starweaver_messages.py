@@ -28,7 +28,7 @@ def read_time(text: object, path: str) -> datetime:
     """An RFC 3339 time, to the microsecond."""
     try:
         time = msgspec.convert(text, datetime)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise refusal(path, "an RFC 3339 time", text) from error
     if time.tzinfo is None:
         raise refusal(path, "a time with an offset", text)

@@ -23,6 +23,7 @@ from agentstate.runs.stream import Stream
 from agentstate.runs.tasks import uninterrupted
 from agentstate.runs.tools import Attempt
 from agentstate.runs.writer import Writer
+from agentstate.store import views
 from agentstate.store.log import SessionLog
 
 logger = logging.getLogger("agentstate")
@@ -227,4 +228,6 @@ class Run:
             return (await compact(self._log, self._session_id, compactor, overflow)).messages
         meta, compaction, messages = await load_source(self._log, self._session_id)
         cut = self._journal.interrupted.as_messages(position=meta.entry_count, timestamp=NO_TIME)
-        return compacted_view([*messages, *cut], compaction).messages
+        return await views.off_loop(
+            len(messages), lambda: compacted_view([*messages, *cut], compaction).messages
+        )

@@ -53,6 +53,10 @@ _hosts = [_Host()]
 forking.at_fork(after_in_child=lambda: _hosts.append(_Host()))
 
 
+class _Carried(Exception):
+    """Takes its cause from the portal's loop to the waiting thread."""
+
+
 Caller: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
@@ -74,6 +78,10 @@ def call_serving(function: Callable[[Caller], Awaitable[T]]) -> T:
     async def run() -> T:
         try:
             return await function(here)
+        except (Exception, asyncio.CancelledError):
+            raise
+        except BaseException as error:  # SystemExit and its like would end the loop, for every caller.
+            raise _Carried from error
         finally:
             finished.set()
 
@@ -83,6 +91,8 @@ def call_serving(function: Callable[[Caller], Awaitable[T]]) -> T:
         while step := steps.get():
             step()
         return future.result()
+    except _Carried as carried:
+        raise carried.__cause__ or carried from None
     except BaseException:
         if future.cancel():
             finished.wait()

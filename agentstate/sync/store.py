@@ -5,6 +5,7 @@ from typing import Self
 
 from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
+from agentstate.search.index import SearchIndex
 from agentstate.store.log import OnError
 from agentstate.store.portal import PortalHolders
 from agentstate.stores.base import SessionStore
@@ -68,6 +69,11 @@ class SyncSessionStore(Front[SessionStore]):
     ) -> AgentTool:
         """See `SessionStore.search_tool`."""
         return self._target.search_tool(owner=owner, session_ids=session_ids, everything=everything)
+
+    def use_index(self, index: SearchIndex) -> Self:
+        """See `SessionStore.use_index`."""
+        self._target.use_index(index)
+        return self
 
     def __enter__(self) -> Self:
         return self

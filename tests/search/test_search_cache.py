@@ -70,7 +70,7 @@ async def test_a_warm_search_lists_nothing(store, wrap, monkeypatch):
         await searched.search("apple")
         monkeypatch.setattr(store._backend, "list", lambda _: pytest.fail("all sessions were listed"))
         await say(store, "c", "apple")
-        await store.delete("a")
+        await store._remove("a", 1)  # `delete` would erase it from the index too, leaving nothing to notice.
         assert await places(searched, "apple") == await places(searched, "apple") == [("b", 0), ("c", 0)]
         assert len(await searched._searcher.index.progress(None)) == 2
 

@@ -16,6 +16,7 @@ from agentstate import (
     SessionStore,
     SyncSession,
     SyncSessionStore,
+    ToolCall,
     Unsupported,
     connect,
 )
@@ -99,3 +100,14 @@ def test_plain_calls_are_typed():
     root = Path(__file__).parents[2]
     done = subprocess.run([*arguments, "-c", TYPED], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_tool_that_exits_does_not_end_the_loop_for_later_calls():
+    async def leave():
+        raise SystemExit(3)
+
+    session = SyncSessionStore(connect("memory://")).session("s")
+    with pytest.raises(SystemExit), session.run("Go") as run:
+        run.add(Message.assistant(ToolCall("c", "leave")))
+        run.call_tool(run.open_calls()[0], leave)
+    assert [call.status for call in session.paused().pending_tool_calls] == ["unknown"]
