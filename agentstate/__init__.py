@@ -79,6 +79,7 @@ from agentstate.stores.builtin import (
     BlockingSessionStore,
     JsonlSessionStore,
     MemorySessionStore,
+    PostgresSessionStore,
     SqliteSessionStore,
     connect,
 )
@@ -125,6 +126,7 @@ __all__ = [
     "Part",
     "PausedExecutionState",
     "PendingToolCall",
+    "PostgresSessionStore",
     "PruneResult",
     "RedactedThinking",
     "Redactor",

@@ -2,10 +2,14 @@ import atexit
 import os
 import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from agentstate import connect
+from tests.postgres_server import running_server
 
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
@@ -33,17 +37,49 @@ def shared_data():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def postgres_url():
+    """A server that all tests share: the one that AGENTSTATE_TEST_POSTGRES names, or a throwaway one."""
+    pytest.importorskip("asyncpg")
+    if url := os.environ.get("AGENTSTATE_TEST_POSTGRES"):
+        yield url
+    else:
+        with running_server("fsync=off") as server:
+            yield server.url
+
+
+@pytest.fixture
+def postgres_location(postgres_url):
+    """A store in a new schema of that server."""
+    return f"{postgres_url}{'&' if '?' in postgres_url else '?'}schema=test_{uuid.uuid4().hex}"
+
+
+def new_location(backend, request):
+    if backend == "postgres":
+        return request.getfixturevalue("postgres_location")
+    name = {"jsonl": "sessions", "sqlite": "agents.db"}.get(backend)
+    return str(request.getfixturevalue("tmp_path") / name) if name else "memory://"
+
+
 @pytest.fixture(params=["jsonl", "sqlite"])
-def location(request, tmp_path):
+def location(request):
+    """Where a new store of files can be made, once for each such backend."""
+    return new_location(request.param, request)
+
+
+@pytest.fixture(params=["jsonl", "sqlite", "postgres"])
+def any_location(request):
     """Where a new store that outlives its process can be made, once for each such backend."""
-    return str(tmp_path / {"jsonl": "sessions", "sqlite": "agents.db"}[request.param])
+    return new_location(request.param, request)
 
 
-@pytest.fixture(params=["memory", "jsonl", "sqlite"])
-async def store(request, tmp_path):
+@pytest.fixture(params=["memory", "jsonl", "sqlite", "postgres"])
+def store_location(request):
+    return new_location(request.param, request)
+
+
+@pytest.fixture
+async def store(store_location):
     """An empty store, once for each backend."""
-    from agentstate import connect
-
-    places = {"memory": "memory://", "jsonl": tmp_path / "sessions", "sqlite": tmp_path / "agents.db"}
-    async with connect(places[request.param]) as opened:
+    async with connect(store_location) as opened:
         yield opened

@@ -1,5 +1,6 @@
 """The stores that users open."""
 
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any, Literal
 
 from agentstate.backends.jsonl.backend import JsonlBackend
 from agentstate.backends.memory import MemoryBackend
+from agentstate.backends.postgres import settings as postgres_settings
 from agentstate.backends.sqlite.backend import SqliteBackend
-from agentstate.errors import InvalidValue
+from agentstate.errors import InvalidValue, Unsupported
 from agentstate.records.base import brief
 from agentstate.store import checks
 from agentstate.store.blocking import BlockingLog
@@ -85,6 +87,41 @@ class SqliteSessionStore(NativeLog, SessionStore):
         super().__init__(backend, migrator, redactor)
 
 
+class PostgresSessionStore(NativeLog, SessionStore):
+    """Sessions on a PostgreSQL server, for workers on many machines. Needs the extra `postgres`.
+
+    The tables are in `schema` ("agentstate"), with names that start with `prefix`. A store holds up to
+    `pool_size` (10) connections, and one more once it has had a run. A run whose worker has been silent for
+    `lease` (15) seconds can be resumed by another. These four may also be given in the URL's query.
+
+    `timeout` is how many seconds a call waits for another writer, or for the server to come back. With
+    `fsync=False`, the last writes may be lost if the server crashes.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        schema: str | None = None,
+        prefix: str | None = None,
+        pool_size: int | None = None,
+        lease: float | None = None,
+        fsync: bool = True,
+        timeout: float = 30.0,
+        migrator: SessionMigrator | None = None,
+        redactor: Redactor | None = None,
+    ) -> None:
+        checks.seconds(timeout, "timeout")
+        given = {"schema": schema, "prefix": prefix, "pool_size": pool_size, "lease": lease}
+        settings = postgres_settings.parse(url, timeout=timeout, fsync=fsync, **given)
+        if importlib.util.find_spec("asyncpg") is None:
+            raise Unsupported('PostgreSQL needs an extra: pip install "/path/to/agentstate[postgres]"')
+        from agentstate.backends.postgres.backend import PostgresBackend
+
+        self._postgres = PostgresBackend(settings)
+        super().__init__(self._postgres, migrator, redactor)
+
+
 class BlockingSessionStore(BlockingLog, SessionStore):
     """Makes a synchronous store async, by running each call on a worker thread.
 
@@ -101,14 +138,16 @@ class BlockingSessionStore(BlockingLog, SessionStore):
 def connect(location: str | os.PathLike[str] | None = None, **options: Any) -> SessionStore:
     """The store at a location, without any I/O. `options` go to the store's class.
 
-    A location is a folder (JSONL), a `.db`, `.sqlite` or `.sqlite3` file, or `memory://`. With none, it is
-    `JsonlSessionStore.default_dir()`.
+    A location is a folder (JSONL), a `.db`, `.sqlite` or `.sqlite3` file, `postgresql://...` or `memory://`.
+    With none, it is `JsonlSessionStore.default_dir()`.
     """
     if location is None:
         return JsonlSessionStore(**options)
     if location == "memory://":
         # Options about disks mean nothing here, and a test should be able to change the location alone.
         return MemorySessionStore(**{name: options[name] for name in options.keys() - {"fsync", "timeout"}})
+    if postgres_settings.is_url(location):
+        return PostgresSessionStore(str(location), **options)
     if _absolute(location).suffix.lower() in _SQLITE_SUFFIXES:
         return SqliteSessionStore(location, **options)
     return JsonlSessionStore(location, **options)
@@ -122,6 +161,6 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
     if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://|:memory:$", text):
         # The rest of a URL may hold a password, so the error leaves it out.
         raise InvalidValue(
-            f"there is no store for {url[0]!r} locations; use a folder, a .db file or 'memory://'"
+            f"there is no store for {url[0]!r} locations; use a folder, a .db file, postgresql:// or memory://"
         )
     return Path(os.path.abspath(os.path.expanduser(text)))

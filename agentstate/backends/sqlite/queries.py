@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -26,6 +26,7 @@ from agentstate.backends.base import (
     feed,
     key_digest,
 )
+from agentstate.backends.columns import blob, micros, type_and_track
 from agentstate.backends.sqlite import changes, originals
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.codec import META
@@ -33,8 +34,6 @@ from agentstate.records.meta import ListOptions, SessionMeta, keep_last
 from agentstate.records.tracks import COMMON_TRACK, is_wanted
 
 _SLOTS = 2**32
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _ENTRY = "SELECT slot, checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
 _RAISE_FLAG = "REPLACE INTO open_runs VALUES (?)"
 _LOWER_FLAG = "DELETE FROM open_runs WHERE session = ?"
@@ -43,15 +42,6 @@ _UPDATE = "UPDATE sessions SET updated_at = ?1, checksum = ?2, meta = ?3 WHERE k
 _UPDATE_AND_COUNT = _UPDATE.replace(" WHERE", ", change = ?5 WHERE")
 _MOST_FETCHED = 256
 _Chunk = tuple[Sequence[int], Sequence[bytes]]
-
-
-def _blob(text: str | None) -> bytes | None:
-    """Bytes, since SQLite's text cannot hold a surrogate and its functions stop at a NUL."""
-    return None if text is None else text.encode("utf-8", "surrogatepass")
-
-
-def _micros(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
 
 
 def _checksum(data: bytes, position: int = 0) -> int:
@@ -65,7 +55,7 @@ class Queries:
         self._location = location
 
     def _find(self, db: sqlite3.Connection, id: str) -> tuple[int, SessionMeta] | tuple[None, None]:
-        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (_blob(id),)).fetchone()
+        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (blob(id),)).fetchone()
         return (row[0], self._meta(id, *row)) if row else (None, None)
 
     def _meta(self, id: str, key: int, checksum: int, data: bytes) -> SessionMeta:
@@ -82,14 +72,14 @@ class Queries:
         self, db: sqlite3.Connection, key: int | None, meta: SessionMeta, *, anew: bool, change: int = 0
     ) -> int:
         data = META.encode_checked(meta)
-        row = (_micros(meta.updated_at), _checksum(data), data, key)
+        row = (micros(meta.updated_at), _checksum(data), data, key)
         if key is not None and not anew:
             db.execute(*((_UPDATE_AND_COUNT, (*row, change)) if change else (_UPDATE, row)))
             return key
         cursor = db.execute(
             "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id, change) "
             f"VALUES (?,?,?,?,?,?,?, {changes.LATEST} + 1)",
-            (*row, _blob(meta.id), _blob(meta.owner), _blob(meta.parent_id)),
+            (*row, blob(meta.id), blob(meta.owner), blob(meta.parent_id)),
         )
         return cursor.lastrowid or 0
 
@@ -100,7 +90,7 @@ class Queries:
             for at, row in enumerate(rows, position):
                 if row.flag is not None:
                     flags.append(row.flag)
-                yield base + at, *_columns(row.track), _checksum(row.data, at), row.data
+                yield base + at, *type_and_track(row.track), _checksum(row.data, at), row.data
 
         count = db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values()).rowcount
         if flags:
@@ -111,14 +101,14 @@ class Queries:
         """The ids of the sessions with an open run."""
         rows = db.execute(
             "SELECT id FROM open_runs CROSS JOIN sessions ON key = session WHERE :owner IS NULL OR owner = :owner",
-            {"owner": _blob(owner)},
+            {"owner": blob(owner)},
         )
         return [id.decode("utf-8", "surrogatepass") for (id,) in rows]
 
     def append(self, write: Append, db: sqlite3.Connection) -> SessionMeta:
         """Add rows."""
         key, current, change = None, None, 0
-        if row := db.execute(_FIND_TO_APPEND, (_blob(write.id),)).fetchone():
+        if row := db.execute(_FIND_TO_APPEND, (blob(write.id),)).fetchone():
             key, checksum, data, own, latest = row
             current, change = self._meta(write.id, key, checksum, data), 0 if own == latest else latest + 1
         seen = "SELECT 1 FROM idempotency_keys WHERE session = ? AND digest = ?"
@@ -156,13 +146,13 @@ class Queries:
 
     def delete(self, id: str, expected_sequence: int | None, db: sqlite3.Connection) -> bool:
         """Remove a session. A damaged one can be deleted too."""
-        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (_blob(id),)).fetchone()
+        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (blob(id),)).fetchone()
         if row is None:
             return False
         try:
             sequence = self._meta(id, *row).sequence
         except CorruptSession:
-            sequence = _micros(datetime.now(UTC))  # The sequence is lost, but it was surely below this.
+            sequence = micros(datetime.now(UTC))  # The sequence is lost, but it was surely below this.
         if expected_sequence not in (None, sequence):
             return False
         db.execute(f"REPLACE INTO deleted VALUES (?, ?, {changes.LATEST} + 1)", (key_digest(id), sequence))
@@ -257,11 +247,11 @@ class Queries:
         """A page of sessions. Only the metadata filter is applied outside SQL."""
         after = options.after
         tests: dict[str, Any] = {
-            "owner = ?": None if options.owner is None else (_blob(options.owner),),
-            "parent_id = ?": None if options.parent_id is None else (_blob(options.parent_id),),
-            "updated_at > ?": options.updated_after and (_micros(options.updated_after),),
-            "updated_at < ?": options.updated_before and (_micros(options.updated_before),),
-            "(updated_at, id) < (?, ?)": after and (_micros(after.updated_at), _blob(after.id)),
+            "owner = ?": None if options.owner is None else (blob(options.owner),),
+            "parent_id = ?": None if options.parent_id is None else (blob(options.parent_id),),
+            "updated_at > ?": options.updated_after and (micros(options.updated_after),),
+            "updated_at < ?": options.updated_before and (micros(options.updated_before),),
+            "(updated_at, id) < (?, ?)": after and (micros(after.updated_at), blob(after.id)),
         }
         given = {test: values for test, values in tests.items() if values}
         rows = db.execute(
@@ -280,11 +270,3 @@ class Queries:
 
         found = itertools.islice(filter(options.matches, readable()), options.offset, None)
         return [*itertools.islice(found, options.limit)], errors
-
-
-def _columns(track: str) -> tuple[str | None, str | None]:
-    """The `type` and `track` columns. Both are NULL for a message, which keeps messages out of the indexes."""
-    if track == COMMON_TRACK:
-        return None, None
-    entry_type, colon, _ = track.partition(":")
-    return entry_type, track if colon else None

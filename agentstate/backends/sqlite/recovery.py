@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from agentstate.backends.base import Row, Sink, feed
+from agentstate.backends.columns import blob
 from agentstate.backends.recovery import Recovery, Scan, sequence_past_any
 from agentstate.backends.sqlite import originals
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
-from agentstate.backends.sqlite.queries import _SLOTS, Queries, _blob, _checksum
+from agentstate.backends.sqlite.queries import _SLOTS, Queries, _checksum
 from agentstate.errors import CorruptSession, SessionNotFound, StorageError
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
@@ -57,7 +58,7 @@ class SqliteRecovery(Recovery):
 
     async def restore(self, stamp: object, meta: SessionMeta, rows: Sequence[Row]) -> str | None:
         def restore(db: sqlite3.Connection) -> str | None:
-            row = db.execute(_SESSION, (_blob(meta.id),)).fetchone()
+            row = db.execute(_SESSION, (blob(meta.id),)).fetchone()
             if row != stamp:
                 return None
             originals.keep(db, meta.id, meta.sequence, row[0], range(row[0] * _SLOTS, (row[0] + 1) * _SLOTS))
@@ -89,7 +90,7 @@ def _text(blob: object) -> str | None:
 
 
 def _scan(id: str, sink: Sink, db: sqlite3.Connection) -> Scan:
-    row = db.execute(_SESSION, (_blob(id),)).fetchone()
+    row = db.execute(_SESSION, (blob(id),)).fetchone()
     if row is None:
         raise SessionNotFound(id)
     key, checksum, data, kind, owner, parent_id = row

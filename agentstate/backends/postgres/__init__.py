@@ -1,0 +1,1 @@
+"""The PostgreSQL backend. Nothing imports asyncpg until such a store is made."""

@@ -1,0 +1,79 @@
+"""The PostgreSQL backend."""
+
+import asyncio
+import builtins
+import weakref
+from functools import partial
+
+from agentstate.backends.base import Append, Backend, Changes, Listing, Replace, Selection, Sink
+from agentstate.backends.postgres import link, reads
+from agentstate.backends.postgres.holders import PostgresHolders
+from agentstate.backends.postgres.link import Link, NoStore
+from agentstate.backends.postgres.settings import Settings
+from agentstate.backends.postgres.writes import Writes, new_token
+from agentstate.errors import SessionNotFound
+from agentstate.records.meta import ListOptions, SessionMeta
+
+
+class PostgresBackend(Backend):
+    """Sessions wait only for their own writers."""
+
+    holders: PostgresHolders
+
+    def __init__(self, settings: Settings) -> None:
+        self.location = settings.location
+        self.link = Link(settings)
+        self.holders = PostgresHolders(self.link)
+        self._settings = settings
+        self._writes = Writes(settings)
+        weakref.finalize(self, _close_soon, self.link, self.holders).atexit = False
+
+    async def append(self, write: Append) -> SessionMeta:
+        return await self.link.write(partial(self._writes.append, write, new_token()))
+
+    async def replace(self, write: Replace) -> SessionMeta:
+        return await self.link.write(partial(self._writes.replace, write, new_token()))
+
+    async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
+        try:
+            return await self.link.read(reads.Reading(self._settings, id, selection, sink).run)
+        except NoStore:
+            raise SessionNotFound(id) from None
+
+    async def list(self, options: ListOptions) -> Listing:
+        try:
+            return await self.link.read(partial(reads.list_sessions, self._settings, options))
+        except NoStore:
+            return [], []
+
+    async def changes(self, cursor: str | None) -> Changes:
+        try:
+            return await self.link.read(partial(reads.changes, self._settings, cursor))
+        except NoStore:
+            return Changes(None, None)
+
+    async def flagged(self, owner: str | None) -> builtins.list[str]:
+        try:
+            return await self.link.read(partial(reads.flagged, self._settings, owner))
+        except NoStore:
+            return []
+
+    async def delete(self, id: str, expected_sequence: int | None = None) -> bool:
+        try:
+            await self.link.read(lambda connection: asyncio.sleep(0))
+        except NoStore:
+            return False
+        return await self.link.write(partial(self._writes.delete, id, expected_sequence, new_token()))
+
+    async def close(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(link.submit(_close(self.link, self.holders))))
+
+
+async def _close(pool: Link, holders: PostgresHolders) -> None:
+    await holders.close()
+    await pool.close()
+
+
+def _close_soon(pool: Link, holders: PostgresHolders) -> None:
+    if pool.is_open:
+        link.submit(_close(pool, holders))

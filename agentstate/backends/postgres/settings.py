@@ -1,0 +1,102 @@
+"""Where a store is on which server, with the password kept out of everything that is shown."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote, urlencode
+
+from agentstate.errors import InvalidValue
+from agentstate.records.base import brief
+
+_URL = re.compile(
+    r"postgres(?:ql)?(?:\+\w+)?://(?:(?P<user>[^:@/?]*)(?::(?P<password>.*))?@)?(?P<place>[^@?]*)(?:\?(?P<query>.*))?",
+    re.DOTALL,
+)
+_OURS = ("schema", "prefix", "pool_size", "lease")
+_LONGEST_PREFIX = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`location` is for errors and logs, and `dsn` and `password` are for the driver alone."""
+
+    location: str
+    dsn: str = field(repr=False)
+    password: str | None = field(repr=False)
+    schema: str
+    prefix: str
+    pool_size: int
+    lease: float
+    timeout: float
+    fsync: bool
+
+    def name(self, name: str) -> str:
+        """The quoted name of one of the store's tables or functions."""
+        return f"{quoted(self.schema)}.{quoted(self.prefix + name)}"
+
+    def sql(self, text: str) -> str:
+        """SQL with `@name` replaced by that table or function, and `@@name` by that index's bare name."""
+        return re.sub(
+            r"@(@?)([a-z_]+)", lambda m: quoted(self.prefix + m[2]) if m[1] else self.name(m[2]), text
+        )
+
+    def without_password(self, text: str) -> str:
+        """Somebody else's message, safe to show."""
+        return text.replace(self.password, "***") if self.password else text
+
+
+def quoted(name: str) -> str:
+    """An identifier, whatever its characters."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def is_url(location: object) -> bool:
+    """Whether a location names a PostgreSQL server."""
+    return isinstance(location, str) and re.match(r"postgres(ql)?(\+\w+)?://", location) is not None
+
+
+def parse(url: str, *, timeout: float, fsync: bool, **given: object) -> Settings:
+    """Options may be in the URL's query, for the command line's sake. Those `given` come first."""
+    found = _URL.fullmatch(url) if isinstance(url, str) else None
+    if found is None:
+        raise InvalidValue("a PostgreSQL location looks like postgresql://user:password@host:5432/database")
+    query = dict(parse_qsl(found["query"] or ""))
+    password = query.pop("password", None) or (found["password"] and unquote(found["password"]))
+    ours = {name: query.pop(name) for name in _OURS if name in query}
+    options = ours | {name: value for name, value in given.items() if value is not None}
+    base = f"postgresql://{found['user'] + '@' if found['user'] else ''}{found['place']}"
+    shown: dict[str, object] = {name: options[name] for name in ("schema", "prefix") if name in options}
+    shown |= {name: query[name] for name in ("host", "port") if name in query}
+    return Settings(
+        location=base + (f"?{urlencode(shown, errors='replace')}" if shown else ""),
+        dsn=base + (f"?{urlencode(query)}" if query else ""),
+        password=password or None,
+        schema=_identifier(options.get("schema", "agentstate"), "schema", 1, 63),
+        prefix=_identifier(options.get("prefix", ""), "prefix", 0, _LONGEST_PREFIX),
+        pool_size=int(_positive(options.get("pool_size", 10), "pool_size", 1)),
+        lease=_positive(options.get("lease", 15), "lease", 0.1),
+        timeout=timeout,
+        fsync=fsync,
+    )
+
+
+def _identifier(value: object, name: str, least: int, most: int) -> str:
+    # `$` would end the quotes around a function's body, and `@` is `Settings.sql`'s.
+    if (
+        not isinstance(value, str)
+        or not value.isprintable()
+        or set(value) & set("$@")
+        or not least <= len(value.encode()) <= most
+    ):
+        raise InvalidValue(
+            f"{name} must be {least} to {most} bytes of text without $ or @, not {brief(value)}"
+        )
+    return value
+
+
+def _positive(value: object, name: str, least: float) -> float:
+    try:
+        if least <= (number := float(str(value))) <= 1e6:
+            return number
+    except ValueError:
+        pass
+    raise InvalidValue(f"{name} must be a number from {least} to a million, not {brief(value)}")

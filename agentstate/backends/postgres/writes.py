@@ -1,0 +1,218 @@
+"""Writes that can be sent again.
+
+Each records a token in its own transaction. After a lost connection, the next try first looks for that token
+under the session's lock, so it learns whether the commit happened.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import NamedTuple
+
+import asyncpg
+from msgspec.structs import replace
+
+from agentstate.backends.base import Append, Replace, Row, after_append, after_replace, key_digest
+from agentstate.backends.columns import blob, micros
+from agentstate.backends.postgres import rows
+from agentstate.backends.postgres.schema import Connection, lock_number
+from agentstate.backends.postgres.settings import Settings
+from agentstate.records.base import now_utc
+from agentstate.records.meta import SessionMeta
+
+_STATEMENT_BYTES = 4 * 1024 * 1024
+_TOKEN_LIFE = 24 * 3600
+_SWEEP_EVERY = 60
+
+
+def new_token(age: float = 0) -> bytes:
+    """Tokens sort by time, so that old ones can be removed as a range."""
+    return int(time.time() - age).to_bytes(5) + os.urandom(11)
+
+
+class _Locked(NamedTuple):
+    """A session's row, its last sequence if it was deleted, and the record of this write if it is done."""
+
+    row: asyncpg.Record | None
+    floor: int
+    done: asyncpg.Record | None
+
+
+class Writes:
+    """Each method is one transaction."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sql = settings.sql
+        self._terms = max(round(min(settings.timeout, 1e6) * 1000), 1), settings.fsync
+        self._quick_append = self._sql(
+            "SELECT sequence, entry_count, updated_at, checksum, meta FROM @append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"
+        )
+        self._swept_at = time.monotonic()
+
+    async def append(self, write: Append, token: bytes, connection: Connection) -> SessionMeta:
+        """An ordinary append is one statement, so a worker that freezes in it holds no lock."""
+        await self._sweep(connection)
+        if (
+            not write.edit
+            and write.expected_sequence != 0
+            and sum(len(row.data) for row in write.rows) <= _STATEMENT_BYTES
+        ):
+            identity = token, blob(write.id), key_digest(write.id), write.key
+            state = write.expected_sequence, write.version, micros(now_utc()), rows.last_flag(write.rows)
+            row = await connection.fetchrow(
+                self._quick_append, *self._terms, *identity, *state, *rows.entry_columns(write.rows)
+            )
+            if row:
+                return self._meta(row, write.id)
+        async with self._transaction(connection):
+            row, floor, done = await self._lock(connection, write.id, token)
+            current = self._meta(row, write.id) if row else None
+            if done:
+                return _as_written(current or SessionMeta(write.id), done)
+            if write.key:
+                add_key = (
+                    "INSERT INTO @idempotency_keys VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING true"
+                )
+                if (
+                    not await connection.fetchval(self._sql(add_key), key_digest(write.id), write.key)
+                    and current
+                ):
+                    return current
+            meta = after_append(current, floor, write)
+            log = row["log"] if row else await self._new_log(connection)
+            _, flag = await self._insert(connection, log, meta.entry_count - len(write.rows), write.rows)
+            await self._describe(
+                connection, meta, log, bool(row and row["open_run"] if flag is None else flag), token
+            )
+            return meta
+
+    async def replace(self, write: Replace, token: bytes, connection: Connection) -> SessionMeta:
+        """The new log is written beside the old one, and the session is locked only to swap them."""
+        id = write.meta.id
+        try:
+            async with self._transaction(connection):
+                log = await self._new_log(connection)
+                count, flag = await self._insert(connection, log, 0, write.rows)
+                row, floor, done = await self._lock(connection, id, token)
+                current = self._meta(row, id) if row else None
+                if done:
+                    raise _Done(_as_written(current or write.meta, done))
+                meta = after_replace(current, floor, write, count)
+                await self._describe(connection, meta, log, bool(flag), token)
+                if row:
+                    await connection.execute(self._sql("DELETE FROM @entries WHERE log = $1"), row["log"])
+                return meta
+        except _Done as earlier:
+            return earlier.meta
+
+    async def delete(
+        self, id: str, expected_sequence: int | None, token: bytes, connection: Connection
+    ) -> bool:
+        """A damaged session can be deleted too."""
+        async with self._transaction(connection):
+            row, _, done = await self._lock(connection, id, token)
+            if done or row is None or expected_sequence not in (None, row["sequence"]):
+                return done is not None
+            statement = """
+                WITH a AS (DELETE FROM @sessions WHERE id = $1), b AS (DELETE FROM @entries WHERE log = $2),
+                    c AS (DELETE FROM @idempotency_keys WHERE session = $3), d AS (INSERT INTO @writes VALUES ($5, $4, 0))
+                INSERT INTO @deleted VALUES ($3, $4, pg_current_xact_id())
+                ON CONFLICT (digest) DO UPDATE SET sequence = excluded.sequence, changed = excluded.changed
+            """
+            await connection.execute(
+                self._sql(statement), blob(id), row["log"], key_digest(id), row["sequence"], token
+            )
+            return True
+
+    def _meta(self, row: asyncpg.Record, id: str) -> SessionMeta:
+        return rows.meta_of(row, id, self._settings.location)
+
+    @contextlib.asynccontextmanager
+    async def _transaction(self, connection: Connection) -> AsyncIterator[None]:
+        """The server ends it if this worker freezes for as long as a lease."""
+        idle = round(self._settings.lease * 1000)
+        async with connection.transaction(isolation="read_committed"):
+            await connection.execute(
+                self._sql(
+                    "SET LOCAL idle_in_transaction_session_timeout = %d; SELECT @begin_write(%d, %s)"
+                    % (idle, *self._terms)
+                )
+            )
+            yield
+
+    async def _lock(self, connection: Connection, id: str, token: bytes) -> _Locked:
+        # A session that does not exist has no row to lock.
+        await connection.execute(f"SELECT pg_advisory_xact_lock({lock_number(self._settings, id)})")
+        row = await connection.fetchrow(
+            self._sql("SELECT * FROM @sessions WHERE id = $1 FOR UPDATE"), blob(id)
+        )
+        statement = "SELECT (SELECT sequence FROM @deleted WHERE digest = $1) AS floor, w.* FROM (SELECT) one LEFT JOIN @writes w ON token = $2"
+        (past,) = await connection.fetch(self._sql(statement), key_digest(id), token)
+        return _Locked(row, 0 if row else past["floor"] or 0, past if past["token"] else None)
+
+    async def _new_log(self, connection: Connection) -> int:
+        return int(
+            await connection.fetchval("SELECT nextval($1::text::regclass)", self._settings.name("logs"))
+        )
+
+    async def _insert(
+        self, connection: Connection, log: int, start: int, given: Iterable[Row]
+    ) -> tuple[int, bool | None]:
+        """Returns the position after the rows, and what they make of the flag."""
+        statement = """
+            INSERT INTO @entries SELECT $1, $2 + n - 1, c, t, k, p
+            FROM unnest($3::bigint[], $4::text[], $5::text[], $6::bytea[]) WITH ORDINALITY AS given(c, t, k, p, n)
+        """
+        flag = None
+        for batch in _batches(given):
+            await connection.execute(self._sql(statement), log, start, *rows.entry_columns(batch))
+            start += len(batch)
+            flag = flag if (last := rows.last_flag(batch)) is None else last
+        return start, flag
+
+    async def _describe(
+        self, connection: Connection, meta: SessionMeta, log: int, open_run: bool, token: bytes
+    ) -> None:
+        statement = """
+            WITH done AS (INSERT INTO @writes VALUES ($12, $6, $7))
+            INSERT INTO @sessions VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, pg_current_xact_id(), $10, $11)
+            ON CONFLICT (id) DO UPDATE SET
+                (log, owner, parent, version, sequence, entry_count, updated_at, open_run, changed, checksum, meta)
+                = ($2, $3, $4, $5, $6, $7, $8, $9, pg_current_xact_id(), $10, $11)
+        """
+        await connection.execute(self._sql(statement), *rows.session_columns(meta, log, open_run), token)
+
+    async def _sweep(self, connection: Connection) -> None:
+        """Now and then, remove the tokens of writes that nobody can still be in doubt about."""
+        if time.monotonic() - self._swept_at > _SWEEP_EVERY:
+            self._swept_at = time.monotonic()
+            statement = """DELETE FROM @writes WHERE token IN
+                (SELECT token FROM @writes WHERE token < $1 ORDER BY token LIMIT 200000 FOR UPDATE SKIP LOCKED)"""
+            await connection.execute(self._sql(statement), new_token(_TOKEN_LIFE))
+
+
+class _Done(Exception):
+    """Rolls back the second copy of a write that had been stored."""
+
+    def __init__(self, meta: SessionMeta) -> None:
+        self.meta = meta
+
+
+def _as_written(current: SessionMeta, done: asyncpg.Record) -> SessionMeta:
+    """With the write's own sequence, so that a caller who goes on from it notices later writes."""
+    return replace(current, sequence=done["sequence"], entry_count=done["entry_count"])
+
+
+def _batches(given: Iterable[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    size = 0
+    for row in given:
+        batch.append(row)
+        size += len(row.data) + 100
+        if size >= _STATEMENT_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
