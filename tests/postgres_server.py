@@ -102,3 +102,25 @@ def running_server(*settings):
             yield server
         finally:
             server.crash()
+
+
+@contextlib.contextmanager
+def running_pooler(server):
+    """The URL of a PgBouncer in transaction mode, with three connections to the server."""
+    port = free_port()
+    with own_folder() as folder:
+        (folder / "pooler.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=agent\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nmax_client_conn = 500\nserver_round_robin = 1\n"
+        )
+        process = subprocess.Popen([program("pgbouncer"), "-q", "pooler.ini"], user=USER, cwd=folder)
+        try:
+            while subprocess.run(
+                [program("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port)]
+            ).returncode:
+                assert process.poll() is None
+            yield f"postgresql://agent@127.0.0.1:{port}/postgres"
+        finally:
+            process.kill()
+            process.wait()

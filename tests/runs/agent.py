@@ -11,7 +11,7 @@ from agentstate import Message, RunPaused, ToolCall, connect
 from tests.context.validators import check_all
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__])
+PROCESSES.set_forkserver_preload([__name__, "agentstate.backends.postgres.backend"])
 
 PAUSED, BUSY = 3, 4  # Exit codes.
 ANSWER = "Refunded and mailed."

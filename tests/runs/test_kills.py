@@ -1,6 +1,7 @@
 """SIGKILL at every step of a run with streaming, parallel tools and an approval. The model is scripted."""
 
 import itertools
+import os
 import signal
 
 import pytest
@@ -13,7 +14,11 @@ AT_ONCE = 8
 
 
 @pytest.mark.parametrize("if_unknown", ["pause", "retry"])
-def test_a_run_killed_at_any_step_finishes_with_each_effect_once(location, tmp_path, if_unknown):
+def test_a_run_killed_at_any_step_finishes_with_each_effect_once(any_location, tmp_path, if_unknown):
+    location = any_location
+    if (if_unknown == "retry") != location.endswith(".db") and not os.environ.get("AGENTSTATE_LONG_TESTS"):
+        pytest.skip("each backend gets one mode, unless AGENTSTATE_LONG_TESTS=1")
+
     def run_all(steps, die_at):
         processes = [
             start(run_to_end, location, f"s{n}", tmp_path / f"world{n}", die_at(n), if_unknown) for n in steps

@@ -12,6 +12,11 @@ from tests.runs.agent import BUSY, PAUSED, PROCESSES, exit_code, record, recorde
 
 
 @pytest.fixture
+def location(any_location):
+    return any_location
+
+
+@pytest.fixture
 def session(location):
     with SyncSessionStore(connect(location)) as store:
         yield store.session("s")

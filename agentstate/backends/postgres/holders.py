@@ -22,10 +22,12 @@ _GRACE = 0.5  # For a live worker whose connection was dropped to make another.
 _RENEW = "UPDATE @holders SET renewed_at = now(), pid = $2 WHERE token = ANY ($1::text[])"
 _HOLD = """
     WITH old AS (DELETE FROM @holders WHERE $4 AND renewed_at + lease < now() - interval '1 day')
-    INSERT INTO @holders VALUES ($1, now(), $2, $3) ON CONFLICT DO NOTHING
+    INSERT INTO @holders VALUES ($1, now(), $2, $3) ON CONFLICT (token) DO UPDATE SET renewed_at = now(), pid = $3
 """
 _STATE = """
-    SELECT renewed_at + lease > now() AS leased,
+    SELECT renewed_at + lease > now()
+        -- Nobody could renew while the server was down.
+        OR pg_postmaster_start_time() BETWEEN greatest(renewed_at, now() - least(lease, '5 s')) AND now() AS leased,
         pid IS NULL OR renewed_at < pg_postmaster_start_time()
         OR EXISTS (SELECT FROM pg_stat_get_activity(holder.pid)) AS connected
     FROM @holders holder WHERE token = $1
@@ -54,9 +56,11 @@ class PostgresHolders(Holders):
                 self._ready = asyncio.Event()
                 self._renewing = asyncio.create_task(self._renew_for_ever())
             await self._ready.wait()
-            await connection.execute(
-                self._sql(_HOLD), token, timedelta(seconds=self._lease), self._pid, is_first
-            )
+            pid = self._pid
+            await connection.execute(self._sql(_HOLD), token, timedelta(seconds=self._lease), pid, is_first)
+            while pid != self._pid:  # The renewal after a reconnection may have missed this row.
+                pid = self._pid
+                await connection.execute(self._sql(_RENEW), [token], pid)
 
         await self._link.write(insert)
 
@@ -85,7 +89,7 @@ class PostgresHolders(Holders):
         return False
 
     async def _renew_for_ever(self) -> None:
-        while True:
+        while self._renewing is asyncio.current_task():
             with contextlib.suppress(*link.DRIVER_ERRORS):
                 await self._renew_while_connected()
             self._pid = None
@@ -93,7 +97,8 @@ class PostgresHolders(Holders):
             await asyncio.sleep(0.05)
 
     async def _renew_while_connected(self) -> None:
-        connection = await asyncpg.connect(**self._link.connection_options())
+        patience = {"timeout": max(self._lease / 3, 2), "command_timeout": max(self._lease / 3, 0.5)}
+        connection = await asyncpg.connect(**self._link.connection_options() | patience)
         try:
             lost = asyncio.Event()
             connection.add_termination_listener(lambda _: lost.set())
@@ -103,11 +108,10 @@ class PostgresHolders(Holders):
             self._ready.set()
             while not lost.is_set():
                 if self._held:
-                    await connection.execute(
-                        self._sql(_RENEW), list(self._held), self._pid, timeout=self._lease / 2
-                    )
+                    await connection.execute(self._sql(_RENEW), list(self._held), self._pid)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(lost.wait(), self._lease / 3)
+                    async with asyncio.timeout(self._lease / 3):
+                        await lost.wait()
         finally:
             connection.terminate()
 

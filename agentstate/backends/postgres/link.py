@@ -10,7 +10,7 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import asyncpg
@@ -39,6 +39,9 @@ _PASSING = (
     "57P",
     "25P03",
 )  # Connections, conflicts, and a server on its way.
+_CONNECT_SECONDS = 10
+_CLOSE_SECONDS = 2
+_SLACK_SECONDS = 5  # How much longer than a wait for a lock an answer may take.
 _jitter = random.SystemRandom()
 
 
@@ -79,6 +82,11 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     return _hosts[-1].submit(coroutine)
 
 
+def writer_name(settings: Settings) -> str:
+    """The `application_name` of a connection while it is in one of the store's write transactions."""
+    return f"agentstate write {schema.lock_number(settings, '')}"
+
+
 class Link:
     """A store's pool. `work` is always run on the loop for PostgreSQL, and must be safe to run again."""
 
@@ -86,6 +94,7 @@ class Link:
         self.settings = settings
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._has_connected = self._exists = False
+        self._patience = min(settings.timeout, 1e6) + _SLACK_SECONDS
         forking.reset_after_fork(self)
 
     def reset_after_fork(self) -> None:
@@ -120,28 +129,57 @@ class Link:
         abandoned: Callable[[], bool] = lambda: False,
     ) -> T:
         """Try until the store's timeout has passed since the first failure. For the loop for PostgreSQL."""
-        deadline, pause, was_sent = None, 0.005, False
+        began, deadline, pause = time.monotonic(), None, 0.005
+        in_doubt = is_blocked = False
         while True:
+            was_sent = False
             try:
-                async with (await self._open_pool()).acquire() as connection:
-                    self._has_connected = True
+                async with self._connection() as connection:
                     await self._prepare(connection, create=writes)
-                    if abandoned() and not was_sent:
+                    if is_blocked:
+                        await self._end_frozen_writes(connection)
+                    if abandoned() and not in_doubt:
                         raise StorageError("the write was cancelled")
                     was_sent = True
                     return await work(connection)
             except AgentStateError:
                 raise
             except DRIVER_ERRORS as error:
-                deadline = deadline or time.monotonic() + self.settings.timeout
-                if (
-                    not self._may_pass(error)
-                    or time.monotonic() >= deadline
-                    or (abandoned() and not was_sent)
-                ):
-                    raise self._translated(error, writes=writes, was_sent=was_sent) from error
+                now = time.monotonic()
+                if is_blocked := isinstance(error, asyncpg.LockNotAvailableError):
+                    goes_on = now < (deadline or began + self.settings.timeout)
+                else:
+                    goes_on = self._may_pass(error) and (deadline is None or now < deadline)
+                    in_doubt |= writes and was_sent and self._may_pass(error)
+                    deadline = deadline or now + self.settings.timeout
+                if not goes_on or (abandoned() and not in_doubt):
+                    raise self._translated(error, writes=writes, in_doubt=in_doubt) from error
             await asyncio.sleep(pause * _jitter.uniform(0.5, 1.5))
             pause = min(pause * 2, 0.25)
+
+    @contextlib.asynccontextmanager
+    async def _connection(self) -> AsyncIterator[Connection]:
+        pool = await self._open_pool()
+        async with asyncio.timeout(self._patience):
+            connection = await pool.acquire()
+        self._has_connected = True
+        try:
+            yield connection
+        except TimeoutError:
+            # Whatever silenced this connection has probably silenced the idle ones too.
+            await pool.expire_connections()
+            with contextlib.suppress(asyncpg.InterfaceError):
+                connection.terminate()
+            raise
+        finally:
+            await pool.release(connection)
+
+    async def _end_frozen_writes(self, connection: Connection) -> None:
+        """The server's own timeout misses a worker that froze between two messages of one statement."""
+        statement = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            WHERE application_name = $1 AND datname = current_database() AND usename = current_user
+            AND wait_event_type = 'Client' AND state_change < now() - make_interval(secs => $2)"""
+        await connection.execute(statement, writer_name(self.settings), self.settings.lease)
 
     def _may_pass(self, error: Exception) -> bool:
         if isinstance(error, asyncpg.PostgresError):
@@ -149,23 +187,22 @@ class Link:
         # A server that was never reached is more likely misnamed than restarting.
         return self._has_connected and not isinstance(error, ValueError)
 
-    def _translated(self, error: Exception, *, writes: bool, was_sent: bool) -> StorageError:
+    def _translated(self, error: Exception, *, writes: bool, in_doubt: bool) -> StorageError:
         location = self.settings.location
-        if isinstance(error, asyncpg.LockNotAvailableError):
+        if isinstance(error, asyncpg.LockNotAvailableError) and not in_doubt:
             return still_locked(f"a session in {location}", self.settings.timeout)
-        problem = self.settings.without_password(str(error) or type(error).__name__).partition("\n")[0]
-        doubt = "; the write may have been stored" if writes and was_sent and self._may_pass(error) else ""
+        problem = self.settings.without_password(str(error)).partition("\n")[0] or "the server did not answer"
+        doubt = "; the write may have been stored" if in_doubt else ""
         return StorageError(f"could not {'write to' if writes else 'read'} {location}: {problem}{doubt}")
 
     def connection_options(self) -> dict[str, Any]:
         """No statement is prepared by name, and no setting outlives a transaction, as poolers require."""
-        patience = min(self.settings.timeout, 1e6) + 5
         return {
             "dsn": self.settings.dsn,
             "password": self.settings.password,
             "statement_cache_size": 0,
-            "timeout": patience,
-            "command_timeout": patience,
+            "timeout": min(self._patience, _CONNECT_SECONDS),
+            "command_timeout": self._patience,
         }
 
     async def _open_pool(self) -> "asyncpg.Pool[asyncpg.Record]":
@@ -184,11 +221,12 @@ class Link:
         self._exists = True
 
     async def close(self) -> None:
-        """Close the connections once they are free. For the loop for PostgreSQL."""
+        """Close the connections once they are free, or else cut them. For the loop for PostgreSQL."""
         pool, self._pool = self._pool, None
         if pool is not None:
             with contextlib.suppress(*DRIVER_ERRORS):
-                await pool.close()
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await pool.close()
 
 
 async def _no_reset(connection: object) -> None:
