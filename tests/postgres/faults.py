@@ -78,7 +78,7 @@ class Proxy:
         async def requests():
             nonlocal fault
             while data := await from_client.read(1 << 20):
-                if fault or self.is_mute:
+                if self.is_mute:
                     continue
                 self._left -= 1
                 if self._left == 0:

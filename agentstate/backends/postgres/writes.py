@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from agentstate.backends.base import Append, Replace, Row, after_append, after_replace, key_digest
 from agentstate.backends.columns import blob, micros
 from agentstate.backends.postgres import rows
+from agentstate.backends.postgres.link import writer_name
 from agentstate.backends.postgres.schema import Connection, lock_number
 from agentstate.backends.postgres.settings import Settings
 from agentstate.records.base import now_utc
@@ -45,7 +46,8 @@ class Writes:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._sql = settings.sql
-        self._terms = max(round(min(settings.timeout, 1e6) * 1000), 1), settings.fsync
+        # `Link` waits for a lock in such slices, and looks for a frozen holder in between.
+        self._terms = max(round(min(settings.timeout, settings.lease / 3) * 1000), 1), settings.fsync
         self._quick_append = self._sql(
             "SELECT sequence, entry_count, updated_at, checksum, meta FROM @append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"
         )
@@ -136,6 +138,7 @@ class Writes:
         async with connection.transaction(isolation="read_committed"):
             await connection.execute(
                 self._sql(
+                    f"SET LOCAL application_name = '{writer_name(self._settings)}';"
                     "SET LOCAL idle_in_transaction_session_timeout = %d; SELECT @begin_write(%d, %s)"
                     % (idle, *self._terms)
                 )
