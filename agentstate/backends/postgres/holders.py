@@ -7,6 +7,7 @@ so a killed worker is replaced without waiting for its lease.
 import asyncio
 import contextlib
 from datetime import timedelta
+from typing import Any
 
 import asyncpg
 
@@ -98,7 +99,8 @@ class PostgresHolders(Holders):
 
     async def _renew_while_connected(self) -> None:
         patience = {"timeout": max(self._lease / 3, 2), "command_timeout": max(self._lease / 3, 0.5)}
-        connection = await asyncpg.connect(**self._link.connection_options() | patience)
+        options: dict[str, Any] = self._link.connection_options() | patience
+        connection = await asyncpg.connect(**options)
         try:
             lost = asyncio.Event()
             connection.add_termination_listener(lambda _: lost.set())
