@@ -96,7 +96,7 @@ class SearchIndex(ABC):
 
     @abstractmethod
     async def identity(self) -> str:
-        """A value that changes whenever the index is emptied or erased from, by any process."""
+        """A value that changes whenever the index is emptied, or loses a session that may still exist."""
 
     @abstractmethod
     async def progress(self, keys: Collection[str] | None) -> dict[str, Progress]:
@@ -117,6 +117,13 @@ class SearchIndex(ABC):
     @abstractmethod
     async def erase(self, keys: Collection[str]) -> None:
         """Remove some sessions so that no file holds their words. Emptying the index is one way."""
+
+    async def bookmark(self, reader: str) -> object:
+        """A cursor that `keep_bookmark` was given for `reader`, if it was kept. It saves listing all sessions."""
+        return None
+
+    async def keep_bookmark(self, reader: str, cursor: object) -> None:  # noqa: B027 (keeping it is optional)
+        """Note that the index has all of the store's changes up to `cursor`."""
 
     async def close(self) -> None:  # noqa: B027 (nor has it anything to close)
         """Let go of what is held. The index stays usable."""

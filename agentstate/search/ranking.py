@@ -23,9 +23,14 @@ class Ranked(NamedTuple):
     score: float
 
 
+def term_weights(found: Found) -> list[float]:
+    """How much each term tells, by how few documents hold it."""
+    return [math.log(1 + (max(found.documents - each, 0) + 0.5) / (each + 0.5)) for each in found.holding]
+
+
 def term_scores(found: Found) -> list[list[float]]:
     """For each candidate, the score of each term."""
-    weights = [math.log(1 + (max(found.documents - each, 0) + 0.5) / (each + 0.5)) for each in found.holding]
+    weights = term_weights(found)
 
     def scores(candidate: Candidate) -> list[float]:
         norm = _K1 * (1 - _B + _B * candidate.length / max(found.average_length, 1))

@@ -87,7 +87,9 @@ class Searcher:
 
     async def _catch_up(self, log: SessionLog, on_progress: OnProgress | None) -> _Seen:
         seen = self._seen or _Seen(await self.index.identity())
-        cursor, changed, deleted = await log._changes(seen.cursor)
+        reader = f"{seen.identity} {log._content_version}"
+        since = seen.cursor if self._seen else await self.index.bookmark(reader)
+        cursor, changed, deleted = await log._changes(since)
         catch_up, unlisted = CatchUp(log, self.index, on_progress), list(seen.unlisted)
         lasting = all(isinstance(error, CorruptSession | VersionError) for error in unlisted)
         if changed is None or (unlisted and (changed or deleted or not lasting)):
@@ -98,6 +100,8 @@ class Searcher:
             ids = {*changed, *seen.failed}
             known = await self.index.progress({*map(session_key, ids), *(each.hex() for each in deleted)})
             await catch_up.run((), ids, known)
+        if (changed is None or changed or deleted) and not (catch_up.errors or unlisted):
+            await self.index.keep_bookmark(reader, cursor)
         return _Seen(seen.identity, cursor, catch_up.errors, tuple(unlisted))
 
     async def _best(

@@ -12,6 +12,7 @@ from agentstate.backends.postgres import settings as postgres_settings
 from agentstate.backends.sqlite.backend import SqliteBackend
 from agentstate.errors import InvalidValue, Unsupported
 from agentstate.records.base import brief
+from agentstate.search.index import SearchIndex
 from agentstate.store import checks
 from agentstate.store.blocking import BlockingLog
 from agentstate.store.migration import SessionMigrator
@@ -120,6 +121,11 @@ class PostgresSessionStore(NativeLog, SessionStore):
 
         self._postgres = PostgresBackend(settings)
         super().__init__(self._postgres, migrator, redactor)
+
+    def _default_index(self) -> SearchIndex:
+        from agentstate.search.postgres_index import PostgresIndex
+
+        return PostgresIndex(self._postgres.link)
 
 
 class BlockingSessionStore(BlockingLog, SessionStore):

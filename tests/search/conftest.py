@@ -28,6 +28,7 @@ STORES = {
     "memory": lambda request: connect("memory://"),
     "jsonl": lambda request: connect(_folder(request) / "sessions", fsync=False),
     "sqlite": lambda request: connect(_folder(request) / "agents.db", fsync=False),
+    "postgres": lambda request: connect(request.getfixturevalue("postgres_location")),
     "wrapped": lambda request: BlockingSessionStore(SyncSessionStore(STORES["jsonl"](request))),
     "old": lambda request: BlockingSessionStore(OldDictStore()),
     "plain": lambda request: BlockingSessionStore(PlainSqliteStore),
@@ -37,6 +38,7 @@ PAIRS = [
     "memory-whoosh",
     "jsonl-tantivy",
     "sqlite-whoosh",
+    "postgres-own",
     "wrapped-whoosh",
     "old-tantivy",
     "plain-whoosh",
@@ -55,18 +57,23 @@ def engine(request):
     return request.param
 
 
-@pytest.fixture
-async def searched(engine):
+def new_store(pair, request):
+    kind, engine = pair.split("-")
+    store = STORES[kind](request)
+    return store if engine == "own" else store.use_index(new_index(engine))
+
+
+@pytest.fixture(params=["memory-whoosh", "memory-tantivy", "postgres-own"])
+async def searched(request):
     """An empty store, once for each engine: for what does not depend on the store."""
-    async with connect("memory://").use_index(new_index(engine)) as store:
+    async with new_store(request.param, request) as store:
         yield store
 
 
 @pytest.fixture(params=PAIRS)
 async def any_store(request):
     """An empty store of each kind, with one engine or the other."""
-    kind, engine = request.param.split("-")
-    async with STORES[kind](request).use_index(new_index(engine)) as store:
+    async with new_store(request.param, request) as store:
         yield store
 
 

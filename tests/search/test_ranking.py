@@ -2,26 +2,20 @@
 
 import pytest
 
-import agentstate
 from agentstate import Message
-from agentstate.search.tantivy_index import TantivyIndex
-from agentstate.search.whoosh_index import WhooshIndex
 
 pytestmark = pytest.mark.anyio
 
 FILLER = ["The garden needs water.", "Lunch was late.", "Trains run hourly."] * 5
 
 
-@pytest.fixture(params=[WhooshIndex, TantivyIndex])
-async def positions(request, tmp_path):
-    async with agentstate.connect(tmp_path / "agents.db") as store:
-        store.use_index(request.param())
+@pytest.fixture
+def positions(searched):
+    async def search(query, *texts):
+        await searched.session("s").append(*map(Message.user, [*texts, *FILLER]))
+        return [hit.position for hit in await searched.search(query)]
 
-        async def search(query, *texts):
-            await store.session("s").append(*map(Message.user, [*texts, *FILLER]))
-            return [hit.position for hit in await store.search(query)]
-
-        yield search
+    return search
 
 
 async def test_a_question_finds_the_reply_that_has_none_of_its_words(positions):

@@ -27,7 +27,7 @@ from agentstate import (
     ToolCall,
     connect,
 )
-from tests.search.conftest import ENGINES, new_index, places, say
+from tests.search.conftest import ENGINES, new_index, new_store, places, say
 
 pytestmark = pytest.mark.anyio
 
@@ -226,10 +226,11 @@ async def test_keywords_come_before_neighbours(searched):
     assert [hit.position for hit in await searched.search("zebra")][:2] == [0, 2]
 
 
-def test_no_text_is_an_error(engine):
+@pytest.mark.parametrize("pair", ["memory-whoosh", "memory-tantivy", "postgres-own"])
+def test_no_text_is_an_error(pair, request):
     syntax = st.sampled_from([*'"*?:()[]{}^~\\/+-\0\ud800 ', " AND ", " NOT ", "é", "北", "a", "title:"])
     texts = st.text(max_size=30) | st.lists(syntax, max_size=12).map("".join)
-    with SyncSessionStore(connect("memory://").use_index(new_index(engine))) as store:
+    with SyncSessionStore(new_store(pair, request)) as store:
 
         @settings(max_examples=40)
         @given(texts, st.booleans())
