@@ -121,7 +121,7 @@ async def test_progress_is_reported_page_by_page(store, monkeypatch):
     monkeypatch.setattr(pages, "_PAGE_BYTES", 1000)
     monkeypatch.setattr(catch_up, "_WORDS_PER_COMMIT", 20)
     await store.update("s", title="apple")
-    await say(store, "s", *["apple" + " " * 300_000] * 6)
+    await say(store, "s", *["apple" + " " * 1_100_000] * 6)
     calls = []
     assert len(await store.search("apple", on_progress=lambda *call: calls.append(call))) == 7
     assert len(calls) >= 3
