@@ -121,8 +121,10 @@ class PostgresIndex(SearchIndex):
     async def _run(self, work: Callable[[Connection], Awaitable[T]], without_store: T) -> T:
         """Run `work` on tables of this version. It goes by `Link.read`, which never makes the store."""
 
+        is_own_check = work == self._identity  # One statement, which needs no transaction.
+
         async def checked(connection: Connection) -> T:
-            if work == self._identity:  # One statement, which is its own check.
+            if is_own_check:
                 return await work(connection)
             async with self._transaction(connection):
                 await self._identity(connection)
