@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentstate import connect
+from tests.postgres.sql import sql
 from tests.postgres_server import running_server
 
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
@@ -51,7 +52,10 @@ def postgres_url():
 @pytest.fixture
 def postgres_location(postgres_url):
     """A store in a new schema of that server."""
-    return f"{postgres_url}{'&' if '?' in postgres_url else '?'}schema=test_{uuid.uuid4().hex}"
+    schema = f"test_{uuid.uuid4().hex}"
+    yield f"{postgres_url}{'&' if '?' in postgres_url else '?'}schema={schema}"
+    if os.environ.get("AGENTSTATE_TEST_POSTGRES"):
+        sql(postgres_url, f"DROP SCHEMA IF EXISTS {schema} CASCADE")
 
 
 def new_location(backend, request):

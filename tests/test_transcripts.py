@@ -71,22 +71,22 @@ async def assert_round_trip(location, transcripts):
             assert json.dumps(back, sort_keys=True) == json.dumps(items, sort_keys=True), id
 
 
-async def test_awkward_transcripts(location):
-    await assert_round_trip(location, {format: (format, items) for format, items in OWN.items()})
+async def test_awkward_transcripts(any_location):
+    await assert_round_trip(any_location, {format: (format, items) for format, items in OWN.items()})
 
 
-async def test_tau_bench_runs(location, shared_data):
+async def test_tau_bench_runs(any_location, shared_data):
     runs = json.loads((shared_data / "data" / "tau-bench" / "airline.json").read_bytes())
     transcripts = {f"{run['task_id']}/{run['trial']}": ("openai_chat", run["traj"]) for run in runs}
     assert len(transcripts) == 100
-    await assert_round_trip(location, transcripts)
+    await assert_round_trip(any_location, transcripts)
 
 
-async def test_provider_samples(location, shared_data):
+async def test_provider_samples(any_location, shared_data):
     transcripts = {
         path.name: (format, json.loads(path.read_bytes()))
         for format in OWN
         for path in (shared_data / "samples" / "frameworks").glob(f"{format}_*.json")
     }
     assert {format for format, _ in transcripts.values()} == set(OWN)
-    await assert_round_trip(location, transcripts)
+    await assert_round_trip(any_location, transcripts)

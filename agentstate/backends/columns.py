@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+from xxhash import xxh3_64_intdigest
+
 from agentstate.records.tracks import COMMON_TRACK
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -21,6 +23,16 @@ def unblob(data: bytes) -> str:
 def micros(moment: datetime) -> int:
     """Microseconds since 1970."""
     return (moment - _EPOCH) // _MICROSECOND
+
+
+def from_micros(count: int) -> datetime:
+    """The inverse of `micros`."""
+    return _EPOCH + count * _MICROSECOND
+
+
+def checksum_of(data: bytes, seed: int = 0) -> int:
+    """What a signed 64-bit column can hold of XXH3."""
+    return xxh3_64_intdigest(data, seed) >> 1
 
 
 def type_and_track(track: str) -> tuple[str | None, str | None]:

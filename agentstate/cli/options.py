@@ -1,6 +1,8 @@
 """The options that commands share, and how they become a store and a session."""
 
+import contextlib
 import re
+from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,7 @@ from agentstate import (
     CorruptSession,
     InvalidValue,
     LoadOptions,
+    PostgresSessionStore,
     SessionNotFound,
     SessionStore,
     connect,
@@ -27,7 +30,7 @@ StoreOption = Annotated[
         "--store",
         envvar="AGENTSTATE_STORE",
         metavar="LOCATION",
-        help="A folder (JSONL) or a .db file (SQLite). Default: the user's data folder.",
+        help="A folder (JSONL), a .db file (SQLite) or a postgresql:// URL. Default: the user's data folder.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value, for scripts.")]
@@ -47,20 +50,26 @@ def moment(text: str) -> datetime:
         ) from None
 
 
-def existing_store(location: str | None) -> SessionStore:
-    """The store for a command that must not take a mistyped path for an empty store."""
-    store = connect(location)
-    path = getattr(store, "path", None)
-    if isinstance(path, Path):
-        try:
-            path.stat()
-        except FileNotFoundError as error:
-            raise InvalidValue(
-                f"there is no store at {path}: the path does not exist; check --store or AGENTSTATE_STORE"
-            ) from error
-        except OSError as error:
-            raise InvalidValue(f"the store at {path} cannot be opened: {error.strerror}") from error
-    return store
+@contextlib.asynccontextmanager
+async def existing_store(location: str | None) -> AsyncIterator[SessionStore]:
+    """The store for a command that must not take a mistyped location for an empty store."""
+    async with connect(location) as store:
+        if isinstance(path := getattr(store, "path", None), Path):
+            try:
+                path.stat()
+            except FileNotFoundError as error:
+                raise _no_store(path, "the path") from error
+            except OSError as error:
+                raise InvalidValue(f"the store at {path} cannot be opened: {error.strerror}") from error
+        elif isinstance(store, PostgresSessionStore) and not await store._postgres.exists():
+            raise _no_store(store._postgres.location, "the schema, or the store in it,")
+        yield store
+
+
+def _no_store(place: object, missing: str) -> InvalidValue:
+    return InvalidValue(
+        f"there is no store at {place}: {missing} does not exist; check --store or AGENTSTATE_STORE"
+    )
 
 
 async def resolve_id(store: SessionStore, prefix: str) -> str:

@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from agentstate import Image, Message, SyncSessionStore, Thinking, ToolCall, connect
+from agentstate.backends.postgres.settings import is_url
+from tests.postgres.sql import sql
 
 CHAT = json.dumps([{"role": "user", "content": "High tide?"}, {"role": "assistant", "content": "At six."}])
 ODD = "\x1b[2J\x9b\x07\r[bold]x[/oops] :smile: \ud83d \u202e 部署"
@@ -27,28 +29,31 @@ def failure(result, status=1):
     return line
 
 
-def test_import_goes_on_past_bad_files_and_adds_nothing_twice(cli, location, tmp_path):
+def test_import_goes_on_past_bad_files_and_adds_nothing_twice(cli, any_location, tmp_path):
     (tmp_path / "bad.json").write_text("[\n{")
     (tmp_path / "tide.json").write_text(CHAT)
-    first = cli("import", "bad.json", "absent.json", "tide.json", "--store", location)
+    first = cli("import", "bad.json", "absent.json", "tide.json", "--store", any_location)
     assert first.returncode == 1
     bad, absent = first.stderr.splitlines()
     assert "bad.json: line 2" in bad
     assert "absent.json: it cannot be read" in absent
     assert "(openai_chat, 2 messages)" in first.stdout
 
-    second = cli("import", "tide.json", "--json", env={"AGENTSTATE_STORE": location})
+    second = cli("import", "tide.json", "--json", env={"AGENTSTATE_STORE": any_location})
     assert second.returncode == 0
     assert json.loads(second.stdout)[0]["sessions"][0]["created"] is False
-    (meta,) = json.loads(cli("list", "--json", "--store", location).stdout)
+    (meta,) = json.loads(cli("list", "--json", "--store", any_location).stdout)
     assert (meta["title"], meta["entry_count"], meta["sequence"]) == ("High tide?", 2, 1)
     assert (tmp_path / "tide.json").read_text() == CHAT
 
 
 @pytest.mark.parametrize("command", [["list"], ["show", "x"]])
-def test_reading_never_creates_a_store(cli, location, command):
-    assert "does not exist" in failure(cli(*command, "--store", location))
-    assert not os.path.exists(location)
+def test_reading_never_creates_a_store(cli, any_location, command):
+    assert "does not exist" in failure(cli(*command, "--store", any_location))
+    assert not os.path.exists(any_location)
+    if is_url(any_location):
+        schema = any_location.rpartition("=")[2]
+        assert sql(any_location, "SELECT FROM pg_namespace WHERE nspname = $1", schema) == []
 
 
 def test_list_filters_and_limits(cli, location):
@@ -67,13 +72,15 @@ def test_list_reports_an_unreadable_session_and_lists_the_rest(cli, tmp_path):
     assert "good" in result.stdout
 
 
-def test_show_takes_an_id_or_an_unambiguous_prefix(cli, location):
-    fill(location, {id: [Message.user("first"), Message.user(f"in {id}.")] for id in ("ab", "abc1", "abd")})
-    assert "in ab." in cli("show", "ab", "--store", location).stdout
-    shown = json.loads(cli("show", "abc", "--last", "1", "--json", "--store", location).stdout)
+def test_show_takes_an_id_or_an_unambiguous_prefix(cli, any_location):
+    fill(
+        any_location, {id: [Message.user("first"), Message.user(f"in {id}.")] for id in ("ab", "abc1", "abd")}
+    )
+    assert "in ab." in cli("show", "ab", "--store", any_location).stdout
+    shown = json.loads(cli("show", "abc", "--last", "1", "--json", "--store", any_location).stdout)
     assert [(each["position"], each["content"]) for each in shown["messages"]] == [(1, "in abc1.")]
-    assert "3 ids: ab, abc1, abd" in failure(cli("show", "a", "--store", location))
-    assert "no session" in failure(cli("show", "z", "--store", location))
+    assert "3 ids: ab, abc1, abd" in failure(cli("show", "a", "--store", any_location))
+    assert "no session" in failure(cli("show", "z", "--store", any_location))
 
 
 def test_show_prints_each_kind_of_part(cli, tmp_path):

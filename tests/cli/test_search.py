@@ -9,25 +9,27 @@ from agentstate import Message
 from tests.cli.test_commands import ODD, failure, fill
 
 
-def test_search_filters_and_shows_text_as_text(cli, location):
+def test_search_filters_and_shows_text_as_text(cli, any_location):
     fill(
-        location,
+        any_location,
         {"tides": [Message.user("When is high tide?"), Message.assistant(f"Tide: {ODD}")]},
         owner="a",
     )
-    fill(location, {"other": [Message.user("tide tables")]}, owner="b")
-    shown = cli("search", "tides", "--owner", "a", "--role", "assistant", "--store", location)
+    fill(any_location, {"other": [Message.user("tide tables")]}, owner="b")
+    shown = cli("search", "tides", "--owner", "a", "--role", "assistant", "--store", any_location)
     assert shown.returncode == 0
     heading, text = shown.stdout.splitlines()
     assert heading.startswith("tides  [1] assistant")
     assert "\\x1b[2J" in text and "[bold]x[/oops]" in text and "\x1b" not in shown.stdout
 
     (hit,) = json.loads(
-        cli("search", "high", "tide", "--all-terms", "--since=1h", "--json", "--store", location).stdout
+        cli("search", "high", "tide", "--all-terms", "--since=1h", "--json", "--store", any_location).stdout
     )
     assert (hit["session_id"], hit["position"], hit["entry"]["role"]) == ("tides", 0, "user")
     assert [hit["snippet"][start:end] for start, end in hit["matches"]] == ["high", "tide"]
-    assert cli("search", "tide", "--until=2001-01-01", "--store", location).stderr == "Nothing was found.\n"
+    assert (
+        cli("search", "tide", "--until=2001-01-01", "--store", any_location).stderr == "Nothing was found.\n"
+    )
 
 
 def test_matches_are_highlighted_on_a_terminal(cli, tmp_path):

@@ -66,8 +66,8 @@ async def test_context_compacts_only_when_needed_and_the_prefix_holds_in_between
     assert compactor.count(await session.context(compactor, overflow=True)) <= 800
 
 
-async def test_the_view_and_the_pins_survive_reopening(location):
-    async with connect(location) as store:
+async def test_the_view_and_the_pins_survive_reopening(any_location):
+    async with connect(any_location) as store:
         session, history = store.session("s"), chat(61)
         await session.append(*history)
         await session.pin(10)
@@ -75,7 +75,7 @@ async def test_the_view_and_the_pins_survive_reopening(location):
         await session.compact(small())
         await session.append(*chat(40, 61))
         view = await session.context(small())
-    async with connect(location) as store:
+    async with connect(any_location) as store:
         session = store.session("s")
         assert await session.context() == view
         assert history[10] in view and history[21] in view and history[11] not in view

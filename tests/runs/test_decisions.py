@@ -116,11 +116,11 @@ async def test_a_fork_takes_no_approval_along(store):
     assert await finish(session, Tool()) == ["did 7"]
 
 
-async def test_a_pause_survives_a_migration_that_moves_its_entries(location):
-    async with connect(location) as store:
+async def test_a_pause_survives_a_migration_that_moves_its_entries(any_location):
+    async with connect(any_location) as store:
         seen = await request(store.session("s"))
     migrator = SessionMigrator(2, {1: lambda meta, entries: [Message.system("Be kind."), *entries]})
-    async with connect(location, migrator=migrator) as store:
+    async with connect(any_location, migrator=migrator) as store:
         session, tool = store.session("s"), Tool()
         await session.approve(seen)
         assert await finish(session, tool) == ["did 7"]

@@ -45,8 +45,8 @@ async def story(store):
     assert tool.orders == [1, 2]
 
 
-def test_trio(location):
-    with SyncSessionStore(connect(location)) as store:
+def test_trio(any_location):
+    with SyncSessionStore(connect(any_location)) as store:
         trio.run(story, BlockingSessionStore(store))
 
 
@@ -69,9 +69,9 @@ def test_a_store_with_no_sequence_check_is_refused(tmp_path):
     assert inner.sessions == {} and list((tmp_path / "state" / "holders").iterdir()) == []
 
 
-def test_the_sync_api(location):
+def test_the_sync_api(any_location):
     tool = Tool()
-    with SyncSessionStore(connect(location)) as store:
+    with SyncSessionStore(connect(any_location)) as store:
         session = store.session("s")
         with pytest.raises(KeyboardInterrupt), session.run("Go") as run:
             run.add(calls(1, 2))

@@ -133,11 +133,11 @@ for n in range(20):
 """
 
 
-async def test_two_processes_lose_no_note(location):
+async def test_two_processes_lose_no_note(any_location):
     async with anyio.create_task_group() as group:
         for name in "ab":
-            group.start_soon(anyio.run_process, [sys.executable, "-c", WRITER, str(location), name])
-    async with agentstate.connect(location) as store:
+            group.start_soon(anyio.run_process, [sys.executable, "-c", WRITER, str(any_location), name])
+    async with agentstate.connect(any_location) as store:
         assert len(await store.session("s").notes()) == 40
 
 

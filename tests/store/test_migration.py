@@ -33,11 +33,11 @@ MIGRATED = ["prompt", "A!", "B!"]
 
 
 @pytest.fixture
-async def new(location):
+async def new(any_location):
     """A store at version 3 that holds a session at version 1."""
-    async with connect(location) as old:
+    async with connect(any_location) as old:
         await old.append("s", [Message.user("a"), Message.user("b")], idempotency_key="k")
-    async with connect(location, migrator=CHAIN) as store:
+    async with connect(any_location, migrator=CHAIN) as store:
         yield store
 
 
@@ -45,17 +45,17 @@ async def texts(store):
     return [message.text for message in await store.session("s").messages()]
 
 
-async def test_load_runs_the_chain_before_the_options_and_writes_nothing(new, location):
+async def test_load_runs_the_chain_before_the_options_and_writes_nothing(new, any_location):
     meta, [entry] = await new.load("s", LoadOptions(last_n_entries=1))
     assert (meta.version, meta.title, meta.entry_count) == (3, "migrated", 3)
     assert (entry.text, entry.position) == ("B!", 2)
-    assert stored_texts(location) == ["a", "b"]
+    assert stored_texts(any_location) == ["a", "b"]
 
 
-async def test_migrate_writes_back_once(new, location):
+async def test_migrate_writes_back_once(new, any_location):
     metas = await asyncio.gather(*(new.migrate("s") for _ in range(4)))
     assert {(meta.version, meta.sequence) for meta in metas} == {(3, 2)}
-    async with connect(location, migrator=SessionMigrator(3)) as without_steps:
+    async with connect(any_location, migrator=SessionMigrator(3)) as without_steps:
         assert await texts(without_steps) == MIGRATED
 
 
@@ -82,17 +82,17 @@ async def test_new_sessions_and_forks_are_not_migrated_again(new):
     ("steps", "problem"),
     [({1: shout}, "no step from version 2 to 3"), ({1: shout, 2: lambda *_: 1 / 0}, "version 2 failed")],
 )
-async def test_a_missing_or_failing_step_changes_nothing(new, location, steps, problem):
-    async with connect(location, migrator=SessionMigrator(3, steps)) as store:
+async def test_a_missing_or_failing_step_changes_nothing(new, any_location, steps, problem):
+    async with connect(any_location, migrator=SessionMigrator(3, steps)) as store:
         for call in (store.load("s"), store.migrate("s"), store.append("s", [Message.user("c")])):
             with pytest.raises(VersionError, match=problem):
                 await call
-    assert stored_texts(location) == ["a", "b"]
+    assert stored_texts(any_location) == ["a", "b"]
 
 
-async def test_an_older_program_refuses_a_newer_session_but_lists_it(new, location):
+async def test_an_older_program_refuses_a_newer_session_but_lists_it(new, any_location):
     await new.migrate("s")
-    async with connect(location) as old:
+    async with connect(any_location) as old:
         for call in (old.load("s"), old.append("s", [Message.user("c")]), old.update("s", title="T")):
             with pytest.raises(VersionError, match="version 3, newer"):
                 await call
@@ -101,17 +101,17 @@ async def test_an_older_program_refuses_a_newer_session_but_lists_it(new, locati
 
 
 @pytest.mark.anyio
-async def test_rewinds_and_labels_follow_the_entries_that_a_step_moves(location):
-    async with connect(location) as old:
+async def test_rewinds_and_labels_follow_the_entries_that_a_step_moves(any_location):
+    async with connect(any_location) as old:
         await old.append("s", [Message.user("a"), Label("first", 0), Message.user("b"), Rewind(2)])
     prepend = SessionMigrator(2, {1: lambda meta, entries: [Message.system("prompt"), *entries]})
-    async with connect(location, migrator=prepend) as new:
+    async with connect(any_location, migrator=prepend) as new:
         assert [message.text for message in await new.session("s").messages()] == ["prompt", "a"]
         assert [label.target for label in await new.session("s").labels()] == [1]
 
     def rebuild(meta, entries):
         return [Message.system("prompt"), Message.user("a"), entries[1], Message.user("b"), entries[3]]
 
-    async with connect(location, migrator=SessionMigrator(2, {1: rebuild})) as new:
+    async with connect(any_location, migrator=SessionMigrator(2, {1: rebuild})) as new:
         with pytest.raises(VersionError, match="unclear where"):
             await new.load("s")

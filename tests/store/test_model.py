@@ -215,8 +215,8 @@ def drive(open_store):
     )
 
 
-def test_a_durable_store_follows_the_model(location):
-    drive(lambda: connect(location, fsync=False))
+def test_a_durable_store_follows_the_model(any_location):
+    drive(lambda: connect(any_location, fsync=False))
 
 
 def test_the_memory_store_follows_the_model():

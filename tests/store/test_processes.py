@@ -10,7 +10,7 @@ from agentstate import Message, connect
 from tests.store.programs import run, run_together, stored_texts
 
 
-def test_four_processes_appending_to_one_session_lose_nothing(location):
+def test_four_processes_appending_to_one_session_lose_nothing(any_location):
     code = """
         async def main():
             for n in range(40):
@@ -18,15 +18,15 @@ def test_four_processes_appending_to_one_session_lose_nothing(location):
                 await store.append("once", [Message.user(str(n))], idempotency_key=str(n))
         asyncio.run(main())
     """
-    run_together(code, location, 4)
-    texts = stored_texts(location)
+    run_together(code, any_location, 4)
+    texts = stored_texts(any_location)
     assert texts[::2] == texts[1::2]
     for writer in "0123":
         assert [text for text in texts[::2] if text[0] == writer] == [f"{writer} {n}" for n in range(40)]
-    assert stored_texts(location, "once") == [str(n) for n in range(40)]
+    assert stored_texts(any_location, "once") == [str(n) for n in range(40)]
 
 
-def test_processes_that_rewrite_one_session_lose_no_update(location):
+def test_processes_that_rewrite_one_session_lose_no_update(any_location):
     code = """
         async def main():
             for n in range(15):
@@ -40,22 +40,22 @@ def test_processes_that_rewrite_one_session_lose_no_update(location):
                         pass
         asyncio.run(main())
     """
-    run_together(code, location, 3)
-    assert sorted(stored_texts(location)) == ["appended"] * 45 + ["saved"] * 45
+    run_together(code, any_location, 3)
+    assert sorted(stored_texts(any_location)) == ["appended"] * 45 + ["saved"] * 45
 
 
 @pytest.mark.anyio
-async def test_follow_starts_at_the_end_and_sees_another_process(location):
-    async with connect(location) as store:
+async def test_follow_starts_at_the_end_and_sees_another_process(any_location):
+    async with connect(any_location) as store:
         await store.append("s", [Message.user("before")])
         follower = store.session("s").follow(poll_interval=0.01)
         first = asyncio.ensure_future(anext(follower))
-        await asyncio.to_thread(run, "for text in 'ab': asyncio.run(say(text))", location)
+        await asyncio.to_thread(run, "for text in 'ab': asyncio.run(say(text))", any_location)
         with anyio.fail_after(20):
             assert [(await first).text, (await anext(follower)).text] == ["a", "b"]
 
 
-def test_a_global_serves_many_loops_and_threads_and_exits_unclosed(location):
+def test_a_global_serves_many_loops_and_threads_and_exits_unclosed(any_location):
     code = """
         for text in "ab":
             asyncio.run(say(text))
@@ -67,22 +67,22 @@ def test_a_global_serves_many_loops_and_threads_and_exits_unclosed(location):
         SyncSessionStore(store).append("s", [Message.user("e")])
         asyncio.run(BlockingSessionStore(SyncSessionStore(store)).append("s", [Message.user("f")]))
     """
-    assert run(code, location).stderr == ""
-    assert stored_texts(location) == [*"abcdef"]
+    assert run(code, any_location).stderr == ""
+    assert stored_texts(any_location) == [*"abcdef"]
 
 
-def test_an_unclosed_store_exits_after_an_uncaught_exception(location):
+def test_an_unclosed_store_exits_after_an_uncaught_exception(any_location):
     code = """
         async def main():
             await say("a")
             raise ZeroDivisionError
         asyncio.run(main())
     """
-    assert run(code, location, status=1).stderr.endswith("ZeroDivisionError\n")
-    assert stored_texts(location) == ["a"]
+    assert run(code, any_location, status=1).stderr.endswith("ZeroDivisionError\n")
+    assert stored_texts(any_location) == ["a"]
 
 
-def test_a_loop_closed_with_calls_pending_leaves_the_store_usable(location):
+def test_a_loop_closed_with_calls_pending_leaves_the_store_usable(any_location):
     code = """
         for ticks in range(1, 6):
             loop = asyncio.new_event_loop()
@@ -93,14 +93,14 @@ def test_a_loop_closed_with_calls_pending_leaves_the_store_usable(location):
             loop.close()
             asyncio.run(say("next"))
     """
-    run(code, location)
-    texts = stored_texts(location)
+    run(code, any_location)
+    texts = stored_texts(any_location)
     assert (texts.count("next"), texts[-1]) == (5, "next")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("front", ["lambda text: asyncio.run(say(text))", "plain"])
-def test_a_forked_child_writes_on_after_its_parent_closes(location, front):
+def test_a_forked_child_writes_on_after_its_parent_closes(any_location, front):
     code = f"""
         import signal
         def plain(text): SyncSessionStore(store).append("s", [Message.user(text)])
@@ -122,5 +122,5 @@ def test_a_forked_child_writes_on_after_its_parent_closes(location, front):
         os.write(to_child[1], b".")
         assert os.wait()[1] == 0
     """
-    run(code, location)
-    assert stored_texts(location) == ["parent", "child", "parent again", "child again"]
+    run(code, any_location)
+    assert stored_texts(any_location) == ["parent", "child", "parent again", "child again"]

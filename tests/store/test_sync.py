@@ -22,8 +22,8 @@ from agentstate import (
 )
 
 
-def test_a_session_works_with_plain_calls(location):
-    with SyncSessionStore(connect(location)) as store:
+def test_a_session_works_with_plain_calls(any_location):
+    with SyncSessionStore(connect(any_location)) as store:
         session = store.session("s")
         session.save_state({"step": 1}, Message.user("a"))
         assert session.fork(id="fork").load_state() == {"step": 1}
@@ -57,9 +57,9 @@ async def test_a_plain_call_does_not_wait_for_the_loop_that_it_blocks(store):
     assert (await store.session("s").meta()).entry_count == 20
 
 
-def test_trio_is_told_the_way_that_works(location):
+def test_trio_is_told_the_way_that_works(any_location):
     async def main():
-        store = connect(location)
+        store = connect(any_location)
         for call in (
             store.append("s", [Message.user("a")]),
             store.load("s"),

@@ -29,9 +29,12 @@ from agentstate import (
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["memory://", "copies", "copies.db"])
+@pytest.fixture(params=["memory://", "copies", "copies.db", "postgres"])
 async def target(request, tmp_path):
-    async with connect(request.param if ":" in request.param else tmp_path / request.param) as opened:
+    place = request.param if ":" in request.param else tmp_path / request.param
+    if request.param == "postgres":
+        place = request.getfixturevalue("postgres_location") + "&prefix=copy_"
+    async with connect(place) as opened:
         yield opened
 
 
@@ -179,12 +182,12 @@ def test_plain_calls():
     assert [each.text for each in target.session("s").iterate()] == ["one"]
 
 
-async def test_the_command_finishes_what_a_killed_one_began(location, tmp_path):
+async def test_the_command_finishes_what_a_killed_one_began(any_location, tmp_path):
     source = connect(tmp_path / "source", fsync=False)
     for number in range(40):
         await source.append(str(number), [Message.user("x" * 5000)] * 20)
-    command = [sys.executable, "-m", "agentstate.cli", "copy", location, "--store", source.path, "--json"]
-    async with connect(location) as target:
+    command = [sys.executable, "-m", "agentstate.cli", "copy", any_location, "--store", source.path, "--json"]
+    async with connect(any_location) as target:
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None and not await target.list():
                 await asyncio.sleep(0.002)

@@ -20,7 +20,9 @@ from agentstate import (
     ToolCall,
     connect,
 )
+from agentstate.backends.postgres.settings import is_url
 from agentstate.runs.stream import Stream
+from tests.postgres.sql import all_stored
 from tests.upkeep.test_erasure import files_holding
 
 pytestmark = pytest.mark.anyio
@@ -65,12 +67,12 @@ def test_bad_settings_are_refused(options):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-async def test_nothing_reaches_the_log_or_the_index(location, tmp_path, wrapped):
+async def test_nothing_reaches_the_log_or_the_index(any_location, tmp_path, wrapped):
     redacting = {"redactor": Redactor(secrets=["open sesame"])}
     store = (
-        BlockingSessionStore(SyncSessionStore(connect(location)), **redacting)
+        BlockingSessionStore(SyncSessionStore(connect(any_location)), **redacting)
         if wrapped
-        else connect(location, **redacting)
+        else connect(any_location, **redacting)
     )
     picture, clean = Image(data=f"AAAA/AIza{BODY[:35].swapcase()}"), Thinking("fine", KEY[:30], "anthropic")
     entries = [
@@ -92,6 +94,8 @@ async def test_nothing_reaches_the_log_or_the_index(location, tmp_path, wrapped)
     assert tool.text == "[redacted]"
     assert entries[0].text == f"use {KEY}", "the caller's objects stay as they are"
     assert files_holding(tmp_path, BODY, BODY.lower(), "sesam") == []
+    if is_url(any_location):
+        assert not any(text.encode() in all_stored(any_location) for text in (BODY, "sesam"))
     await store.close()
 
 

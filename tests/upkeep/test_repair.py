@@ -21,13 +21,19 @@ from agentstate import (
     ToolCall,
     connect,
 )
+from agentstate.backends.postgres.settings import is_url
+from tests.postgres.sql import all_stored, sql
 
 pytestmark = pytest.mark.anyio
 
 
 def garble(location, text):
     """Change the stored entry or description that holds some text."""
-    if location.endswith(".db"):
+    if is_url(location):
+        for table, column in (("entries", "data"), ("sessions", "meta")):
+            change = f"convert_to(replace(convert_from({column}, 'UTF8'), $1, $2), 'UTF8')"
+            sql(location, f"UPDATE @{table} SET {column} = {change}", text, text.swapcase())
+    elif location.endswith(".db"):
         with closing(sqlite3.connect(location)) as db, db:
             for table, column in (("entries", "data"), ("sessions", "meta")):
                 change = f"CAST(replace(CAST({column} AS TEXT), ?, ?) AS BLOB)"
@@ -48,15 +54,17 @@ def texts(entries):
     return [None if isinstance(entry, Lost) else entry.text for entry in entries]
 
 
-def all_bytes(folder):
+def all_bytes(location, folder):
+    if is_url(location):
+        return all_stored(location)
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
-async def test_repair_loses_only_what_is_damaged(location):
-    async with connect(location) as store:
+async def test_repair_loses_only_what_is_damaged(any_location):
+    async with connect(any_location) as store:
         await fill(store)
         before = await store.append("s", [Label("here", 3)])
-        garble(location, "text-1")
+        garble(any_location, "text-1")
         salvaged = await store.salvage("s")
         with pytest.raises(CorruptSession):
             await store.load("s")
@@ -77,21 +85,25 @@ async def test_repair_loses_only_what_is_damaged(location):
 
 
 @pytest.mark.parametrize("how", ["delete", "redact"])
-async def test_erasure_reaches_the_originals(location, tmp_path, how):
-    async with connect(location) as store:
+async def test_erasure_reaches_the_originals(any_location, tmp_path, how):
+    async with connect(any_location) as store:
         await fill(store)
         for text in ("text-1", "text-2"):
-            garble(location, text)
+            garble(any_location, text)
             await store.repair("s")
-        assert b"TEXT-1" in all_bytes(tmp_path) and b"TEXT-2" in all_bytes(tmp_path)
+        assert b"TEXT-1" in all_bytes(any_location, tmp_path) and b"TEXT-2" in all_bytes(
+            any_location, tmp_path
+        )
         await (store.delete("s") if how == "delete" else store.redact("text-3"))
-        assert not any(text in all_bytes(tmp_path) for text in (b"TEXT-1", b"TEXT-2", b"text-3"))
+        assert not any(
+            text in all_bytes(any_location, tmp_path) for text in (b"TEXT-1", b"TEXT-2", b"text-3")
+        )
 
 
-async def test_a_lost_description_costs_no_entry(location):
-    async with connect(location) as store:
+async def test_a_lost_description_costs_no_entry(any_location):
+    async with connect(any_location) as store:
         before = await fill(store, "Order 7/é")
-        garble(location, "Kept")
+        garble(any_location, "Kept")
         (report,) = await store.repair()
         meta, entries = await store.load("Order 7/é")
         assert report.description_lost and not report.lost and None not in texts(entries)
@@ -99,8 +111,8 @@ async def test_a_lost_description_costs_no_entry(location):
 
 
 @pytest.mark.parametrize("lost", ['"event":"started","message"', "refunded"])
-async def test_a_run_that_lost_a_step_cannot_call_again(location, lost):
-    async with connect(location) as store:
+async def test_a_run_that_lost_a_step_cannot_call_again(any_location, lost):
+    async with connect(any_location) as store:
         session = store.session("s")
         with pytest.raises(RunPaused):
             async with session.run("Refund") as run:
@@ -108,7 +120,7 @@ async def test_a_run_that_lost_a_step_cannot_call_again(location, lost):
                 first, second = await run.open_calls()
                 await run.call_tool(first, lambda: "refunded")
                 await run.call_tool(second, lambda: "sent", needs_approval=True)
-        garble(location, lost)
+        garble(any_location, lost)
         (report,) = await store.repair("s")
         assert report.abandoned_run == run.id and await store.pending() == []
         with pytest.raises(NotPaused):
@@ -201,11 +213,11 @@ async def test_a_damaged_page_is_named_and_read_past(tmp_path):
         assert (await new.save("s", meta, entries)).entry_count == 300
 
 
-async def test_the_command_in_the_error_repairs(location):
+async def test_the_command_in_the_error_repairs(any_location):
     id = "-it's $(a) b"
-    async with connect(location) as store:
+    async with connect(any_location) as store:
         await fill(store, id)
-        garble(location, "text-1")
+        garble(any_location, "text-1")
         with pytest.raises(CorruptSession) as caught:
             await store.load(id)
         command = shlex.split(str(caught.value).partition("run: ")[2])

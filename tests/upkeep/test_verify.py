@@ -24,12 +24,12 @@ async def test_a_sound_store(store):
         await store.verify("a")
 
 
-async def test_the_command_names_each_place(location):
-    async with connect(location) as store:
+async def test_the_command_names_each_place(any_location):
+    async with connect(any_location) as store:
         await fill(store)
-    garble(location, "text-1")
-    garble(location, "text-3")
-    command = [sys.executable, "-m", "agentstate.cli", "verify", "--json", "--store", location]
+    garble(any_location, "text-1")
+    garble(any_location, "text-3")
+    command = [sys.executable, "-m", "agentstate.cli", "verify", "--json", "--store", any_location]
     done = subprocess.run(command, capture_output=True)
     (report,) = json.loads(done.stdout)["damaged"]
     assert done.returncode == 1 and len(report["faults"]) == 2 and report["lost"] == [[1, 2], [3, 4]]
@@ -49,8 +49,8 @@ async def test_a_torn_tail_is_no_damage_and_a_nameless_file_is(tmp_path):
 @pytest.mark.skipif(
     not os.environ.get("AGENTSTATE_LONG_TESTS") or sys.platform != "linux", reason="writes 1 GB"
 )
-async def test_a_gigabyte_takes_under_200_mb(location):
-    async with connect(location, fsync=False) as store:
+async def test_a_gigabyte_takes_under_200_mb(any_location):
+    async with connect(any_location, fsync=False) as store:
         for _ in range(100):
             await store.append("s", [Message.user("x" * 10_000)] * 1000)
     program = (
@@ -59,6 +59,6 @@ async def test_a_gigabyte_takes_under_200_mb(location):
         "assert result.ok and result.checked == 1;"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
-    peak = int(subprocess.check_output([sys.executable, "-c", program, location])) / 1024
+    peak = int(subprocess.check_output([sys.executable, "-c", program, any_location])) / 1024
     print(f"peak: {peak:.0f} MB")
     assert peak < 200

@@ -3,15 +3,19 @@
 import asyncio
 import builtins
 import weakref
+from collections.abc import Collection, Sequence
 from functools import partial
 
-from agentstate.backends.base import Append, Backend, Changes, Listing, Replace, Selection, Sink
+from agentstate.backends.base import Append, Backend, Changes, Listing, Read, Replace, Selection, Sink
 from agentstate.backends.postgres import link, reads
+from agentstate.backends.postgres.callers import outcome_of
 from agentstate.backends.postgres.holders import PostgresHolders
 from agentstate.backends.postgres.link import Link, NoStore
+from agentstate.backends.postgres.reading import ManyReadings, Reading
+from agentstate.backends.postgres.recovery import PostgresRecovery
 from agentstate.backends.postgres.settings import Settings
 from agentstate.backends.postgres.writes import Writes, new_token
-from agentstate.errors import SessionNotFound
+from agentstate.errors import AgentStateError, SessionNotFound
 from agentstate.records.meta import ListOptions, SessionMeta
 
 
@@ -26,19 +30,26 @@ class PostgresBackend(Backend):
         self.holders = PostgresHolders(self.link)
         self._settings = settings
         self._writes = Writes(settings)
+        self.recovery = PostgresRecovery(self.link, self._writes)
         weakref.finalize(self, _close_soon, self.link, self.holders).atexit = False
 
     async def append(self, write: Append) -> SessionMeta:
-        return await self.link.write(partial(self._writes.append, write, new_token()))
+        return await outcome_of(self.link.write(partial(self._writes.append, write, new_token())))
 
     async def replace(self, write: Replace) -> SessionMeta:
-        return await self.link.write(partial(self._writes.replace, write, new_token()))
+        return await outcome_of(self.link.write(partial(self._writes.replace, write, new_token())))
 
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
         try:
-            return await self.link.read(reads.Reading(self._settings, id, selection, sink).run)
+            return await outcome_of(self.link.read(Reading(self._settings, id, selection, sink).run))
         except NoStore:
             raise SessionNotFound(id) from None
+
+    async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:
+        try:
+            return await outcome_of(self.link.read(ManyReadings(self._settings, reads).run))
+        except NoStore:
+            return [SessionNotFound(id) for id, _, _ in reads]
 
     async def list(self, options: ListOptions) -> Listing:
         try:
@@ -59,11 +70,20 @@ class PostgresBackend(Backend):
             return []
 
     async def delete(self, id: str, expected_sequence: int | None = None) -> bool:
-        try:
-            await self.link.read(lambda connection: asyncio.sleep(0))
-        except NoStore:
+        if not await self.exists():
             return False
         return await self.link.write(partial(self._writes.delete, id, expected_sequence, new_token()))
+
+    async def erase(self, ids: Collection[str], *, shrink: bool) -> None:
+        if (ids or shrink) and await self.exists():
+            await self.link.write(partial(self._writes.erase, ids, shrink))
+
+    async def exists(self) -> bool:
+        """Whether anything was ever written to the store."""
+        try:
+            return await self.link.read(lambda connection: asyncio.sleep(0, True))
+        except NoStore:
+            return False
 
     async def close(self) -> None:
         await asyncio.shield(asyncio.wrap_future(link.submit(_close(self.link, self.holders))))

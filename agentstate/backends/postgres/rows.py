@@ -1,25 +1,16 @@
 """Between records and the columns that hold them."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import asyncpg
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
 
 from agentstate.backends.base import Row, key_digest
-from agentstate.backends.columns import blob, micros, type_and_track
+from agentstate.backends.columns import blob, checksum_of, from_micros, micros, type_and_track
 from agentstate.errors import CorruptSession
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
-
-
-def checksum(data: bytes) -> int:
-    """What a bigint can hold of XXH3."""
-    return xxh3_64_intdigest(data) >> 1
 
 
 def digest(text: str | None) -> bytes | None:
@@ -31,7 +22,7 @@ def entry_columns(rows: Sequence[Row]) -> tuple[list[Any], ...]:
     """The arrays of checksums, types, tracks and payloads."""
     names = [type_and_track(row.track) for row in rows]
     payloads = [row.data for row in rows]
-    return [*map(checksum, payloads)], [name[0] for name in names], [name[1] for name in names], payloads
+    return [*map(checksum_of, payloads)], [name[0] for name in names], [name[1] for name in names], payloads
 
 
 def last_flag(rows: Sequence[Row]) -> bool | None:
@@ -50,21 +41,25 @@ def session_columns(meta: SessionMeta, log: int, open_run: bool) -> tuple[object
         digest(meta.parent_id),
         *counts,
         open_run,
-        checksum(data),
+        checksum_of(data),
         data,
     )
 
 
 def meta_of(row: asyncpg.Record, id: str, location: str) -> SessionMeta:
     """The description in a row of `sessions`. An append changes only the columns beside it."""
-    if checksum(row["meta"]) != row["checksum"]:
+    if checksum_of(row["meta"]) != row["checksum"]:
         raise CorruptSession(
             id, location, "its row of the table sessions", "its description does not match its checksum"
         )
-    updated_at = _EPOCH + timedelta(microseconds=row["updated_at"])
     return replace(
         META.decode(row["meta"]),
         sequence=row["sequence"],
         entry_count=row["entry_count"],
-        updated_at=updated_at,
+        updated_at=from_micros(row["updated_at"]),
     )
+
+
+def stamp(row: asyncpg.Record) -> object:
+    """What any write changes in a row of `sessions`."""
+    return row["log"], row["sequence"]

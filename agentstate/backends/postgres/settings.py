@@ -7,11 +7,29 @@ from urllib.parse import parse_qsl, unquote, urlencode
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
 
+_HOST = r"(?:[\w.%-]*|\[[\w:.%]+\])(?::\d{1,5})?"
+# A password may hold any character as it is, so the rest is strict: what is shown cannot be part of one.
 _URL = re.compile(
-    r"postgres(?:ql)?(?:\+\w+)?://(?:(?P<user>[^:@/?]*)(?::(?P<password>.*))?@)?(?P<place>[^@?]*)(?:\?(?P<query>.*))?",
+    r"postgres(?:ql)?(?:\+\w+)?://(?:(?P<user>[^:@/?]*)(?::(?P<password>.*))?@)?"
+    rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^:@?&=]*)?)(?:\?(?P<query>.*))?",
     re.DOTALL,
 )
+_PASSWORD_IN_QUERY = re.compile(r"(?<=[?&])password=([^&]*)")
 _OURS = ("schema", "prefix", "pool_size", "lease")
+_DEFAULT_NAMES = {"schema": "agentstate", "prefix": ""}
+# What it takes to reach the same store again, and is no secret.
+_SHOWN = (
+    "host",
+    "port",
+    "user",
+    "dbname",
+    "database",
+    "service",
+    "sslmode",
+    "sslrootcert",
+    "sslcert",
+    "sslkey",
+)
 _LONGEST_PREFIX = 30
 
 
@@ -50,33 +68,47 @@ def quoted(name: str) -> str:
 
 
 def is_url(location: object) -> bool:
-    """Whether a location names a PostgreSQL server."""
-    return isinstance(location, str) and re.match(r"postgres(ql)?(\+\w+)?://", location) is not None
+    """Whether a location is meant for PostgreSQL. A mistyped one must not become a folder named after a password."""
+    return isinstance(location, str) and bool(re.match(r"(?i)\s*(jdbc:)?postgres(ql)?(\+\w+)?:", location))
 
 
 def parse(url: str, *, timeout: float, fsync: bool, **given: object) -> Settings:
     """Options may be in the URL's query, for the command line's sake. Those `given` come first."""
-    found = _URL.fullmatch(url) if isinstance(url, str) else None
-    if found is None:
-        raise InvalidValue("a PostgreSQL location looks like postgresql://user:password@host:5432/database")
+    found, password = _split(url)
     query = dict(parse_qsl(found["query"] or ""))
-    password = query.pop("password", None) or (found["password"] and unquote(found["password"]))
     ours = {name: query.pop(name) for name in _OURS if name in query}
-    options = ours | {name: value for name, value in given.items() if value is not None}
+    options = _DEFAULT_NAMES | ours | {name: value for name, value in given.items() if value is not None}
     base = f"postgresql://{found['user'] + '@' if found['user'] else ''}{found['place']}"
-    shown: dict[str, object] = {name: options[name] for name in ("schema", "prefix") if name in options}
-    shown |= {name: query[name] for name in ("host", "port") if name in query}
+    shown = {name: options[name] for name, default in _DEFAULT_NAMES.items() if options[name] != default}
+    shown |= {name: query[name] for name in _SHOWN if name in query}
     return Settings(
         location=base + (f"?{urlencode(shown, errors='replace')}" if shown else ""),
         dsn=base + (f"?{urlencode(query)}" if query else ""),
         password=password or None,
-        schema=_identifier(options.get("schema", "agentstate"), "schema", 1, 63),
-        prefix=_identifier(options.get("prefix", ""), "prefix", 0, _LONGEST_PREFIX),
+        schema=_identifier(options["schema"], "schema", 1, 63),
+        prefix=_identifier(options["prefix"], "prefix", 0, _LONGEST_PREFIX),
         pool_size=int(_positive(options.get("pool_size", 10), "pool_size", 1)),
         lease=_positive(options.get("lease", 15), "lease", 0.1),
         timeout=timeout,
         fsync=fsync,
     )
+
+
+def _split(url: object) -> tuple[re.Match[str], str]:
+    """A URL's parts, and its password. No error here may quote the URL."""
+    text = url if isinstance(url, str) else ""
+    found = _URL.fullmatch(_PASSWORD_IN_QUERY.sub("", text))
+    # After a query has begun, an @ could end a password or be part of an option.
+    if found is None or re.search(r"\?&*\w+=", found["password"] or ""):
+        raise InvalidValue(
+            "a PostgreSQL location looks like postgresql://user:password@host:5432/database, "
+            "with any @ or ? inside a part percent-encoded"
+        )
+    in_query = _PASSWORD_IN_QUERY.search(text)
+    password = unquote(in_query[1] if in_query else found["password"] or "", errors="surrogateescape")
+    if re.search("[\0\ud800-\udfff]", password):
+        raise InvalidValue("a PostgreSQL password must be UTF-8 without NUL; write a % in it as %25")
+    return found, password
 
 
 def _identifier(value: object, name: str, least: int, most: int) -> str:

@@ -7,7 +7,7 @@ under the session's lock, so it learns whether the commit happened.
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import asyncpg
@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from agentstate.backends.base import Append, Replace, Row, after_append, after_replace, key_digest
 from agentstate.backends.columns import blob, micros
 from agentstate.backends.postgres import rows
+from agentstate.backends.postgres.callers import callers_code, callers_items
 from agentstate.backends.postgres.link import writer_name
-from agentstate.backends.postgres.schema import Connection, lock_number
+from agentstate.backends.postgres.schema import WHOLE_TABLE_TIMEOUT, Connection, lock_number
 from agentstate.backends.postgres.settings import Settings
 from agentstate.records.base import now_utc
 from agentstate.records.meta import SessionMeta
@@ -49,7 +50,8 @@ class Writes:
         # `Link` waits for a lock in such slices, and looks for a frozen holder in between.
         self._terms = max(round(min(settings.timeout, settings.lease / 3) * 1000), 1), settings.fsync
         self._quick_append = self._sql(
-            "SELECT sequence, entry_count, updated_at, checksum, meta FROM @append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"
+            "SELECT sequence, entry_count, updated_at, checksum, meta "
+            "FROM @append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"
         )
         self._swept_at = time.monotonic()
 
@@ -82,7 +84,8 @@ class Writes:
                     and current
                 ):
                     return current
-            meta = after_append(current, floor, write)
+            with callers_code():
+                meta = after_append(current, floor, write)
             log = row["log"] if row else await self._new_log(connection)
             _, flag = await self._insert(connection, log, meta.entry_count - len(write.rows), write.rows)
             await self._describe(
@@ -105,9 +108,30 @@ class Writes:
                 await self._describe(connection, meta, log, bool(flag), token)
                 if row:
                     await connection.execute(self._sql("DELETE FROM @entries WHERE log = $1"), row["log"])
+                if write.keys is not None:
+                    await self._replace_keys(connection, id, write.keys)
                 return meta
         except _Done as earlier:
             return earlier.meta
+
+    async def restore(
+        self, stamp: object, meta: SessionMeta, given: Sequence[Row], token: bytes, connection: Connection
+    ) -> bool:
+        """Move a session's rows to the table `damaged` and put these in their place, if it still has the stamp."""
+        async with self._transaction(connection):
+            row, _, done = await self._lock(connection, meta.id, token)
+            if done or row is None or rows.stamp(row) != stamp:
+                return done is not None
+            statement = """
+                WITH old AS (DELETE FROM @entries WHERE log = $3 RETURNING position, checksum, data)
+                INSERT INTO @damaged SELECT $1::bytea, $2::bigint, * FROM old UNION ALL SELECT $1, $2, NULL, $4, $5
+            """
+            original = row["log"], row["checksum"], row["meta"]
+            await connection.execute(self._sql(statement), key_digest(meta.id), meta.sequence, *original)
+            log = await self._new_log(connection)
+            _, flag = await self._insert(connection, log, 0, given)
+            await self._describe(connection, meta, log, bool(flag), token)
+            return True
 
     async def delete(
         self, id: str, expected_sequence: int | None, token: bytes, connection: Connection
@@ -119,7 +143,8 @@ class Writes:
                 return done is not None
             statement = """
                 WITH a AS (DELETE FROM @sessions WHERE id = $1), b AS (DELETE FROM @entries WHERE log = $2),
-                    c AS (DELETE FROM @idempotency_keys WHERE session = $3), d AS (INSERT INTO @writes VALUES ($5, $4, 0))
+                    c AS (DELETE FROM @idempotency_keys WHERE session = $3),
+                    d AS (DELETE FROM @damaged WHERE digest = $3), e AS (INSERT INTO @writes VALUES ($5, $4, 0))
                 INSERT INTO @deleted VALUES ($3, $4, pg_current_xact_id())
                 ON CONFLICT (digest) DO UPDATE SET sequence = excluded.sequence, changed = excluded.changed
             """
@@ -127,6 +152,24 @@ class Writes:
                 self._sql(statement), blob(id), row["log"], key_digest(id), row["sequence"], token
             )
             return True
+
+    async def erase(self, ids: Collection[str], shrink: bool, connection: Connection) -> None:
+        """Remove what repairs have kept. With `shrink`, free the space of dead rows for new ones."""
+        if ids:
+            statement = "DELETE FROM @damaged WHERE digest = ANY ($1)"
+            await connection.execute(self._sql(statement), [*map(key_digest, ids)])
+        if shrink:
+            # Cutting the files short, like VACUUM FULL, would lock everyone else out of a table.
+            tables = "@entries, @sessions, @idempotency_keys, @damaged"
+            await connection.execute(
+                self._sql(f"VACUUM (SKIP_LOCKED, TRUNCATE false) {tables}"), timeout=WHOLE_TABLE_TIMEOUT
+            )
+
+    async def _replace_keys(self, connection: Connection, id: str, keys: Sequence[bytes]) -> None:
+        session = key_digest(id)
+        await connection.execute(self._sql("DELETE FROM @idempotency_keys WHERE session = $1"), session)
+        statement = "INSERT INTO @idempotency_keys SELECT $1, unnest($2::bytea[])"
+        await connection.execute(self._sql(statement), session, keys)
 
     def _meta(self, row: asyncpg.Record, id: str) -> SessionMeta:
         return rows.meta_of(row, id, self._settings.location)
@@ -151,7 +194,8 @@ class Writes:
         row = await connection.fetchrow(
             self._sql("SELECT * FROM @sessions WHERE id = $1 FOR UPDATE"), blob(id)
         )
-        statement = "SELECT (SELECT sequence FROM @deleted WHERE digest = $1) AS floor, w.* FROM (SELECT) one LEFT JOIN @writes w ON token = $2"
+        statement = """SELECT (SELECT sequence FROM @deleted WHERE digest = $1) AS floor, w.*
+            FROM (SELECT) one LEFT JOIN @writes w ON token = $2"""
         (past,) = await connection.fetch(self._sql(statement), key_digest(id), token)
         return _Locked(row, 0 if row else past["floor"] or 0, past if past["token"] else None)
 
@@ -169,7 +213,7 @@ class Writes:
             FROM unnest($3::bigint[], $4::text[], $5::text[], $6::bytea[]) WITH ORDINALITY AS given(c, t, k, p, n)
         """
         flag = None
-        for batch in _batches(given):
+        for batch in _batches(callers_items(given)):
             await connection.execute(self._sql(statement), log, start, *rows.entry_columns(batch))
             start += len(batch)
             flag = flag if (last := rows.last_flag(batch)) is None else last

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
 from agentstate.backends.base import (
     CHUNK_BYTES,
     Append,
@@ -26,7 +24,7 @@ from agentstate.backends.base import (
     feed,
     key_digest,
 )
-from agentstate.backends.columns import blob, micros, type_and_track
+from agentstate.backends.columns import blob, checksum_of, micros, type_and_track, unblob
 from agentstate.backends.sqlite import changes, originals
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.codec import META
@@ -44,10 +42,6 @@ _MOST_FETCHED = 256
 _Chunk = tuple[Sequence[int], Sequence[bytes]]
 
 
-def _checksum(data: bytes, position: int = 0) -> int:
-    return xxh3_64_intdigest(data, position) >> 1
-
-
 class Queries:
     """`location` names the database in errors."""
 
@@ -59,7 +53,7 @@ class Queries:
         return (row[0], self._meta(id, *row)) if row else (None, None)
 
     def _meta(self, id: str, key: int, checksum: int, data: bytes) -> SessionMeta:
-        if type(data) is not bytes or _checksum(data) != checksum:
+        if type(data) is not bytes or checksum_of(data) != checksum:
             place = f"row {key} of the table sessions"
             raise CorruptSession(id, self._location, place, "its description does not match its checksum")
         return META.decode(data)
@@ -72,7 +66,7 @@ class Queries:
         self, db: sqlite3.Connection, key: int | None, meta: SessionMeta, *, anew: bool, change: int = 0
     ) -> int:
         data = META.encode_checked(meta)
-        row = (micros(meta.updated_at), _checksum(data), data, key)
+        row = (micros(meta.updated_at), checksum_of(data), data, key)
         if key is not None and not anew:
             db.execute(*((_UPDATE_AND_COUNT, (*row, change)) if change else (_UPDATE, row)))
             return key
@@ -90,7 +84,7 @@ class Queries:
             for at, row in enumerate(rows, position):
                 if row.flag is not None:
                     flags.append(row.flag)
-                yield base + at, *type_and_track(row.track), _checksum(row.data, at), row.data
+                yield base + at, *type_and_track(row.track), checksum_of(row.data, at), row.data
 
         count = db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values()).rowcount
         if flags:
@@ -103,7 +97,7 @@ class Queries:
             "SELECT id FROM open_runs CROSS JOIN sessions ON key = session WHERE :owner IS NULL OR owner = :owner",
             {"owner": blob(owner)},
         )
-        return [id.decode("utf-8", "surrogatepass") for (id,) in rows]
+        return [unblob(id) for (id,) in rows]
 
     def append(self, write: Append, db: sqlite3.Connection) -> SessionMeta:
         """Add rows."""
@@ -218,11 +212,11 @@ class Queries:
     ) -> _Chunk:
         # A checksum is seeded with its position, so it also fails for a row that is out of place.
         _, checksums, payloads, found_tracks = zip(*rows, strict=True) if rows else ((), (), (), ())
-        if len(rows) != len(positions) or checksums != tuple(map(_checksum, payloads, positions)):
+        if len(rows) != len(positions) or checksums != tuple(map(checksum_of, payloads, positions)):
             for position, row in itertools.zip_longest(positions, rows):
                 if row is None or row[0] != base + position:
                     raise CorruptSession(id, self._location, f"position {position}", "the entry is missing")
-                if _checksum(row[2], position) != row[1]:
+                if checksum_of(row[2], position) != row[1]:
                     problem = "the entry does not match its checksum"
                     raise CorruptSession(id, self._location, f"position {position}", problem)
         if tracks is None or not any(found_tracks):
@@ -264,7 +258,7 @@ class Queries:
         def readable() -> Iterator[SessionMeta]:
             for id, *row in rows:
                 try:
-                    yield self._meta(id.decode("utf-8", "surrogatepass"), *row)
+                    yield self._meta(unblob(id), *row)
                 except CorruptSession as error:
                     errors.append(error)
 

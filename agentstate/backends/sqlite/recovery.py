@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from agentstate.backends.base import Row, Sink, feed
-from agentstate.backends.columns import blob
+from agentstate.backends.columns import blob, checksum_of, unblob
 from agentstate.backends.recovery import Recovery, Scan, sequence_past_any
 from agentstate.backends.sqlite import originals
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
-from agentstate.backends.sqlite.queries import _SLOTS, Queries, _checksum
+from agentstate.backends.sqlite.queries import _SLOTS, Queries
 from agentstate.errors import CorruptSession, SessionNotFound, StorageError
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
@@ -83,9 +83,9 @@ def _sessions(db: sqlite3.Connection) -> tuple[list[str], list[Fault]]:
     return ids, faults
 
 
-def _text(blob: object) -> str | None:
+def _text(data: object) -> str | None:
     with contextlib.suppress(UnicodeDecodeError):
-        return blob.decode("utf-8", "surrogatepass") if isinstance(blob, bytes) else None
+        return unblob(data) if isinstance(data, bytes) else None
     return None
 
 
@@ -95,7 +95,7 @@ def _scan(id: str, sink: Sink, db: sqlite3.Connection) -> Scan:
         raise SessionNotFound(id)
     key, checksum, data, kind, owner, parent_id = row
     scan, base = Scan(row), key * _SLOTS
-    if kind == "blob" and _checksum(data) == checksum:
+    if kind == "blob" and checksum_of(data) == checksum:
         with contextlib.suppress(ValueError, RecursionError):
             scan.meta = META.decode(data)
     stored = 0
@@ -125,7 +125,7 @@ def _intact(db: sqlite3.Connection, base: int, scan: Scan) -> Iterator[tuple[int
     expected = 0
     for slot, checksum, data in _readable(db, base, base + scan.count):
         position = slot - base
-        if expected <= position < scan.count and data is not None and _checksum(data, position) == checksum:
+        if expected <= position < scan.count and data is not None and checksum_of(data, position) == checksum:
             if position > expected:
                 scan.lost.append((expected, position))
             expected = position + 1

@@ -1,0 +1,141 @@
+"""Reading sessions."""
+
+import json
+from collections.abc import Sequence
+
+import asyncpg
+
+from agentstate.backends.base import Read, Selection, Sink, key_digest
+from agentstate.backends.columns import blob, checksum_of
+from agentstate.backends.postgres import rows
+from agentstate.backends.postgres.callers import callers_code
+from agentstate.backends.postgres.schema import Connection
+from agentstate.backends.postgres.settings import Settings
+from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound, StorageError
+from agentstate.records.meta import SessionMeta
+
+PAGE_BYTES = 2 * 1024 * 1024
+
+_PAGE = f"SELECT * FROM @read($1, $2, $3, $4, $5, {PAGE_BYTES})"
+_FIRST_PAGES = f"""
+    SELECT page.*, ARRAY(SELECT digest FROM @idempotency_keys WHERE session = given.keys_of) AS keys
+    FROM unnest($1::bytea[], $2::bigint[], $3::bigint[], $4::bigint[], $5::text[], $6::bytea[])
+        WITH ORDINALITY AS given(id, start, stop, last, tracks, keys_of, n),
+    @read(id, start, stop, last,
+        CASE WHEN tracks IS NOT NULL THEN ARRAY(SELECT json_array_elements_text(tracks::json)) END, {PAGE_BYTES}) page
+    ORDER BY n
+"""
+
+
+def replaced_meanwhile(id: str) -> StorageError:
+    """The error for a read that cannot go on where it stopped."""
+    return StorageError(f"session {id!r} was replaced while the connection was down; read it again")
+
+
+class Reading:
+    """One read. It remembers how far it got, so that after a lost connection it goes on without a repeat."""
+
+    def __init__(self, settings: Settings, id: str, selection: Selection, sink: Sink) -> None:
+        self._settings, self._id, self._selection, self._sink = settings, id, selection, sink
+        self._fed: asyncpg.Record | None = None  # The first page, once the sink has seen it.
+        self._next = 0
+
+    def arguments(self) -> tuple[object, ...]:
+        """This read's share of `_FIRST_PAGES`."""
+        selection = self._selection
+        tracks = None if selection.tracks is None else json.dumps([*selection.tracks])
+        keys_of = key_digest(self._id) if selection.on_keys else None
+        return blob(self._id), selection.start, selection.stop, selection.last, tracks, keys_of
+
+    async def run(self, connection: Connection, first: asyncpg.Record | None = None) -> SessionMeta:
+        """Most reads are one page, and so one statement. A longer one takes a snapshot for the rest."""
+        while True:
+            first = self._fed or first or await self._first_page(connection)
+            if first["log"] is None:
+                raise SessionNotFound(self._id)
+            meta = rows.meta_of(first, self._id, self._settings.location)
+            if first["next"] >= first["high"]:
+                self._begin(first)
+                return meta
+            async with connection.transaction(isolation="repeatable_read", readonly=True):
+                if await self._rest(connection, first):
+                    return meta
+            first = None
+
+    async def _rest(self, connection: Connection, first: asyncpg.Record) -> bool:
+        """False if the log was replaced after its first page, which nobody has seen yet."""
+        while self._next < first["high"]:
+            page = await self._page(connection, self._next or first["next"], first["high"], None)
+            if page["log"] != first["log"]:
+                if self._fed:
+                    raise replaced_meanwhile(self._id)
+                return False
+            self._begin(first)
+            self._feed(page)
+        return True
+
+    async def _first_page(self, connection: Connection) -> asyncpg.Record:
+        selection = self._selection
+        if selection.on_keys:  # One statement sees the rows and the keys as of one moment.
+            return (await _first_pages(self._settings, [self], connection))[0]
+        return await self._page(connection, selection.start, selection.stop, selection.last)
+
+    async def _page(
+        self, connection: Connection, start: int, stop: int | None, last: int | None
+    ) -> asyncpg.Record:
+        tracks = self._selection.tracks
+        wanted = None if tracks is None else list(tracks)
+        (page,) = await connection.fetch(self._settings.sql(_PAGE), blob(self._id), start, stop, last, wanted)
+        return page
+
+    def _begin(self, first: asyncpg.Record) -> None:
+        if self._fed is None:
+            if self._selection.on_keys:
+                with callers_code():
+                    self._selection.on_keys(first["keys"])
+            self._feed(first)
+            self._fed = first
+
+    def _feed(self, page: asyncpg.Record) -> None:
+        positions, payloads = page["positions"] or [], page["payloads"] or []
+        if page["missing"] is not None:
+            raise self._damaged(page["missing"], "the entry is missing")
+        if (found := [*map(checksum_of, payloads)]) != (page["checksums"] or []):
+            position = next(
+                at for at, a, b in zip(positions, found, page["checksums"], strict=True) if a != b
+            )
+            raise self._damaged(position, "the entry does not match its checksum")
+        with callers_code():
+            self._sink(positions, payloads)
+        self._next = page["next"]
+
+    def _damaged(self, position: int, problem: str) -> CorruptSession:
+        return CorruptSession(self._id, self._settings.location, f"position {position}", problem)
+
+
+class ManyReadings:
+    """Small reads in one round trip. Those that have ended are not repeated after a lost connection."""
+
+    def __init__(self, settings: Settings, reads: Sequence[Read]) -> None:
+        self._settings = settings
+        self._readings = [Reading(settings, *read) for read in reads]
+        self._outcomes: list[SessionMeta | AgentStateError] = []
+
+    async def run(self, connection: Connection) -> list[SessionMeta | AgentStateError]:
+        """See `Backend.read_many`."""
+        if left := self._readings[len(self._outcomes) :]:
+            for reading, first in zip(
+                left, await _first_pages(self._settings, left, connection), strict=True
+            ):
+                try:
+                    self._outcomes.append(await reading.run(connection, first))
+                except AgentStateError as error:
+                    self._outcomes.append(error)
+        return self._outcomes
+
+
+async def _first_pages(
+    settings: Settings, readings: Sequence[Reading], connection: Connection
+) -> list[asyncpg.Record]:
+    columns = zip(*(reading.arguments() for reading in readings), strict=True)
+    return await connection.fetch(settings.sql(_FIRST_PAGES), *columns)
