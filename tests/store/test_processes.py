@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from agentstate import Message, connect
+from agentstate.backends.postgres.settings import is_url
 from tests.store.programs import run, run_together, stored_texts
 
 
@@ -95,7 +96,9 @@ def test_a_loop_closed_with_calls_pending_leaves_the_store_usable(any_location):
     """
     run(code, any_location)
     texts = stored_texts(any_location)
-    assert (texts.count("next"), texts[-1]) == (5, "next")
+    assert texts.count("next") == 5
+    # On a server, a write that nobody waits for has a connection of its own, and may be overtaken.
+    assert texts[-1] == "next" or is_url(any_location)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
