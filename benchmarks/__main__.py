@@ -12,6 +12,7 @@ SUITES = {
     "streaming": "how soon streamed text is on disk, and in how many writes",
     "search": "indexing and query speed, beside plain whoosh and SQLite FTS5",
     "search_quality": "how often search finds the turns that answer a question",
+    "postgres": "PostgreSQL beside SQLAlchemySession, and at 100,000 sessions",
 }
 
 

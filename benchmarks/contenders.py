@@ -43,8 +43,8 @@ class Contender(ABC):
 class AgentState(Contender):
     """agentstate with its default settings."""
 
-    def __init__(self, location: Path) -> None:
-        self._store = agentstate.connect(location)
+    def __init__(self, location: str | Path, **options: Any) -> None:
+        self._store = agentstate.connect(location, **options)
 
     def message(self, text: str) -> agentstate.Message:
         return agentstate.Message.user(text)

@@ -25,6 +25,9 @@ BEGIN
     IF NOT FOUND OR s.version <> the_version OR s.sequence <> coalesce(expected, s.sequence) THEN
         RETURN;
     END IF;
+    IF int8send(s.checksum) <> substr(sha256(s.meta), 1, 8) THEN
+        RETURN;
+    END IF;
     IF the_key IS NOT NULL THEN
         IF EXISTS (SELECT FROM @idempotency_keys WHERE session = id_digest AND digest = the_key) THEN
             RETURN;

@@ -11,12 +11,14 @@ import random
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import asyncpg
 
 from agentstate.backends import forking
 from agentstate.backends.postgres import schema
+from agentstate.backends.postgres.pool import Pool
 from agentstate.backends.postgres.schema import Connection
 from agentstate.backends.postgres.settings import Settings
 from agentstate.backends.workers import outlast, still_locked
@@ -31,14 +33,8 @@ DRIVER_ERRORS = (
     OSError,
     ValueError,
 )
-_PASSING = (
-    "08",
-    "40001",
-    "40P01",
-    "53300",
-    "57P",
-    "25P03",
-)  # Connections, conflicts, and a server on its way.
+# Connections, conflicts, and a server on its way.
+_PASSING = ("08", "40001", "40P01", "53300", "57P", "25P03")
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 2
 _SLACK_SECONDS = 5  # How much longer than a wait for a lock an answer may take.
@@ -92,7 +88,7 @@ class Link:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+        self._pool: Pool | None = None
         self._has_connected = self._exists = False
         self._patience = min(settings.timeout, 1e6) + _SLACK_SECONDS
         forking.reset_after_fork(self)
@@ -159,20 +155,22 @@ class Link:
 
     @contextlib.asynccontextmanager
     async def _connection(self) -> AsyncIterator[Connection]:
-        pool = await self._open_pool()
-        async with asyncio.timeout(self._patience):
-            connection = await pool.acquire()
+        if self._pool is None:
+            self._pool = Pool(self.settings.pool_size, partial(asyncpg.connect, **self.connection_options()))
+        pool, sound = self._pool, False
+        connection = await pool.acquire(self._patience)
         self._has_connected = True
         try:
             yield connection
+            sound = True
+        except (AgentStateError, NoStore, asyncpg.PostgresError):
+            sound = True
+            raise
         except TimeoutError:
-            # Whatever silenced this connection has probably silenced the idle ones too.
-            await pool.expire_connections()
-            with contextlib.suppress(asyncpg.InterfaceError):
-                connection.terminate()
+            pool.drop_idle()  # Whatever silenced this connection has probably silenced those too.
             raise
         finally:
-            await pool.release(connection)
+            pool.release(connection, sound=sound)
 
     async def _end_frozen_writes(self, connection: Connection) -> None:
         """The server's own timeout misses a worker that froze between two messages of one statement."""
@@ -205,14 +203,6 @@ class Link:
             "command_timeout": self._patience,
         }
 
-    async def _open_pool(self) -> "asyncpg.Pool[asyncpg.Record]":
-        if self._pool is None:
-            # With no connection to make yet, this does not yield, so no two callers can both get here.
-            self._pool = await asyncpg.create_pool(
-                min_size=0, max_size=self.settings.pool_size, reset=_no_reset, **self.connection_options()
-            )
-        return self._pool
-
     async def _prepare(self, connection: Connection, *, create: bool) -> None:
         if not self._exists and not await schema.exists(connection, self.settings):
             if not create:
@@ -224,10 +214,4 @@ class Link:
         """Close the connections once they are free, or else cut them. For the loop for PostgreSQL."""
         pool, self._pool = self._pool, None
         if pool is not None:
-            with contextlib.suppress(*DRIVER_ERRORS):
-                async with asyncio.timeout(_CLOSE_SECONDS):
-                    await pool.close()
-
-
-async def _no_reset(connection: object) -> None:
-    """Nothing is ever left to reset, so save the round trip."""
+            await pool.close(_CLOSE_SECONDS)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import compress
 
 import asyncpg
 
@@ -13,10 +14,19 @@ from agentstate.backends.postgres.schema import Connection
 from agentstate.backends.postgres.settings import Settings
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound, StorageError
 from agentstate.records.meta import SessionMeta
+from agentstate.records.tracks import COMMON_TRACK, is_wanted
 
-PAGE_BYTES = 2 * 1024 * 1024
+PAGE_BYTES = 256 * 1024
+_PAGE_ROWS = 2000
 
 _PAGE = f"SELECT * FROM @read($1, $2, $3, $4, $5, {PAGE_BYTES})"
+_LOG = "SELECT log FROM @sessions WHERE id = $1"
+_ROWS = f"""
+    SELECT position, checksum, data, coalesce(track, type) FROM (
+        SELECT *, sum(octet_length(data)) OVER (ORDER BY position ROWS UNBOUNDED PRECEDING) AS size
+        FROM @entries WHERE log = $1 AND position >= $2 AND position < $3
+    ) page WHERE size - octet_length(data) < {16 * PAGE_BYTES} ORDER BY position
+"""
 _FIRST_PAGES = f"""
     SELECT page.*, ARRAY(SELECT digest FROM @idempotency_keys WHERE session = given.keys_of) AS keys
     FROM unnest($1::bytea[], $2::bigint[], $3::bigint[], $4::bigint[], $5::text[], $6::bytea[])
@@ -64,15 +74,34 @@ class Reading:
 
     async def _rest(self, connection: Connection, first: asyncpg.Record) -> bool:
         """False if the log was replaced after its first page, which nobody has seen yet."""
+        if await connection.fetchval(self._settings.sql(_LOG), blob(self._id)) != first["log"]:
+            if self._fed:
+                raise replaced_meanwhile(self._id)
+            return False
+        self._begin(first)
+        tracks = self._selection.tracks
+        if tracks is None or COMMON_TRACK in tracks:
+            await self._scan(connection, first["log"], first["high"])
         while self._next < first["high"]:
-            page = await self._page(connection, self._next or first["next"], first["high"], None)
-            if page["log"] != first["log"]:
-                if self._fed:
-                    raise replaced_meanwhile(self._id)
-                return False
-            self._begin(first)
-            self._feed(page)
+            self._feed(await self._page(connection, self._next, first["high"], None))
         return True
+
+    async def _scan(self, connection: Connection, log: int, high: int) -> None:
+        """Plain rows come twice as fast as the function's arrays."""
+        statement, tracks = self._settings.sql(_ROWS), self._selection.tracks
+        while (start := self._next) < high:
+            found = await connection.fetch(statement, log, start, min(high, start + _PAGE_ROWS))
+            positions, checksums, payloads, names = zip(*found, strict=True) if found else ((),) * 4
+            if not found or positions[-1] != start + len(found) - 1:
+                gaps = (due for due, at in enumerate(positions, start) if due != at)
+                raise self._damaged(next(gaps, start), "the entry is missing")
+            columns = positions, checksums, payloads
+            if tracks is not None and any(names):
+                wanted = [name is None or is_wanted(name, tracks) for name in names]
+                self._hand_on(*([*compress(column, wanted)] for column in columns))
+            else:
+                self._hand_on(*columns)
+            self._next = positions[-1] + 1
 
     async def _first_page(self, connection: Connection) -> asyncpg.Record:
         selection = self._selection
@@ -97,17 +126,17 @@ class Reading:
             self._fed = first
 
     def _feed(self, page: asyncpg.Record) -> None:
-        positions, payloads = page["positions"] or [], page["payloads"] or []
         if page["missing"] is not None:
             raise self._damaged(page["missing"], "the entry is missing")
-        if (found := [*map(checksum_of, payloads)]) != (page["checksums"] or []):
-            position = next(
-                at for at, a, b in zip(positions, found, page["checksums"], strict=True) if a != b
-            )
+        self._hand_on(page["positions"] or [], page["checksums"] or [], page["payloads"] or [])
+        self._next = page["next"]
+
+    def _hand_on(self, positions: Sequence[int], checksums: Sequence[int], payloads: Sequence[bytes]) -> None:
+        if (found := [*map(checksum_of, payloads)]) != [*checksums]:
+            position = next(at for at, a, b in zip(positions, found, checksums, strict=True) if a != b)
             raise self._damaged(position, "the entry does not match its checksum")
         with callers_code():
             self._sink(positions, payloads)
-        self._next = page["next"]
 
     def _damaged(self, position: int, problem: str) -> CorruptSession:
         return CorruptSession(self._id, self._settings.location, f"position {position}", problem)

@@ -1,5 +1,6 @@
 """Between records and the columns that hold them."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ from agentstate.backends.columns import blob, checksum_of, from_micros, micros, 
 from agentstate.errors import CorruptSession
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
+
+
+def _description_checksum(data: bytes) -> int:
+    """One that the server can work out too, so that an append can refuse a damaged session."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)
 
 
 def digest(text: str | None) -> bytes | None:
@@ -41,14 +47,14 @@ def session_columns(meta: SessionMeta, log: int, open_run: bool) -> tuple[object
         digest(meta.parent_id),
         *counts,
         open_run,
-        checksum_of(data),
+        _description_checksum(data),
         data,
     )
 
 
 def meta_of(row: asyncpg.Record, id: str, location: str) -> SessionMeta:
     """The description in a row of `sessions`. An append changes only the columns beside it."""
-    if checksum_of(row["meta"]) != row["checksum"]:
+    if _description_checksum(row["meta"]) != row["checksum"]:
         raise CorruptSession(
             id, location, "its row of the table sessions", "its description does not match its checksum"
         )
