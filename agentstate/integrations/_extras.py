@@ -1,0 +1,14 @@
+"""The error for a framework that is not installed."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def requires(extra: str) -> Iterator[None]:
+    """Around the imports of a framework: if one fails, say what to install."""
+    try:
+        yield
+    except ImportError as error:
+        message = f'{error}. This integration needs an extra: pip install "/path/to/agentstate[{extra}]"'
+        raise ImportError(message, name=error.name) from error
