@@ -7,6 +7,7 @@ the application's loops, needs no closing, and renews its leases even while one 
 import asyncio
 import concurrent.futures
 import contextlib
+import ctypes
 import random
 import threading
 import time
@@ -63,14 +64,13 @@ class _Host:
 
 
 _hosts = [_Host()]
-_inherited: list[object] = []
 forking.at_fork(after_in_child=lambda: _hosts.append(_Host()))
 
 
 def keep_from_parent(held: object) -> None:
     """After a fork, keep a parent's connections from being finalised, which would end them for it too."""
     if held is not None:
-        _inherited.append(held)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # A plain reference would be dropped at exit.
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
