@@ -1,0 +1,232 @@
+"""Pydantic AI's `ConversationStore`, with one session for each conversation."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+from pydantic_ai.conversation_store import (
+    ConversationConflict,
+    ConversationDetails,
+    ConversationEntry,
+    ConversationRecord,
+    ConversationStore,
+)
+
+from agentstate import (
+    AgentStateError,
+    Interrupt,
+    InterruptState,
+    InvalidValue,
+    Message,
+    Rewind,
+    SequenceConflict,
+    SessionEntry,
+    SessionMeta,
+    SessionStore,
+    State,
+    now_utc,
+)
+from agentstate.integrations.pydantic_ai import _effects, _log
+
+_MAX_HINTS = 10_000
+_DELETE_TIME = timedelta(minutes=1)  # After this, a delete that has not finished is taken to have died.
+
+
+class EntryNotFound(AgentStateError, KeyError):
+    """No conversation has an entry with this id."""
+
+
+class AgentStateConversations(ConversationStore):
+    """Keeps each conversation in the session with its id. A fork holds its own copy of the history."""
+
+    def __init__(self, store: SessionStore) -> None:
+        if not isinstance(store, SessionStore):
+            raise InvalidValue(f"store must come from agentstate.connect(), not be a {type(store).__name__}")
+        self.store = store
+        # The framework asks for entries by id alone, mostly just after it has read the record that names them.
+        self._homes: OrderedDict[str, str] = OrderedDict()
+
+    async def read_record(self, conversation_id: str) -> ConversationRecord | None:
+        if record := (await _log.read(self.store, conversation_id)).record:
+            self._remember(conversation_id, *record.branches, record.head_id)
+        return record
+
+    async def read_records(
+        self, *, scope: str | None = None, limit: int | None = None
+    ) -> list[ConversationRecord]:
+        found: list[ConversationRecord] = []
+        for meta in await self.store.list(owner=scope) if limit != 0 else []:
+            # A session is at least as new as its record, so none of the rest can make the list.
+            if limit and sum(record.updated_at > meta.updated_at for record in found) >= limit:
+                break
+            if (record := await self.read_record(meta.id)) and scope in (None, record.scope):
+                found.append(record)
+        return sorted(found, key=lambda record: record.updated_at, reverse=True)[:limit]
+
+    async def read_entry(self, entry_id: str) -> ConversationEntry:
+        return (await self.read_history(entry_id, limit=1))[0]
+
+    async def read_history(self, head_id: str | None, *, limit: int | None = None) -> list[ConversationEntry]:
+        if head_id is None or limit == 0:
+            return []
+        home, messages = await self._find(head_id, limit, self._homes.get(head_id))
+        entries = _log.to_entries(messages)
+        self._remember(home, entries[0].parent_id, *(entry.id for entry in entries))
+        return entries
+
+    async def write_record(
+        self,
+        record: ConversationRecord,
+        *,
+        new_entries: Sequence[ConversationEntry] = (),
+        expected_revision: str | None,
+    ) -> None:
+        id = record.conversation_id
+        messages = [_log.to_message(entry) for entry in new_entries]
+        while True:
+            stored = await _log.read(self.store, id)
+            if stored.revision != expected_revision:
+                raise ConversationConflict(id)
+            if stored.record:
+                record = replace(record, title=stored.record.title, metadata=stored.record.metadata)
+            else:
+                await self._check_unused(stored)
+            batch = await self._batch(stored, record, new_entries, messages)
+            try:
+                if stored.deleted:
+                    fresh = SessionMeta(id, version=stored.meta.version, sequence=stored.meta.sequence)
+                    meta = await self.store.save(id, fresh, batch)
+                else:
+                    meta = await self.store.append(id, batch, stored.meta.sequence)
+            except SequenceConflict:
+                continue  # Only another revision is a conflict; a label or a tool's outcome is not.
+            self._remember(id, record.head_id)
+            return await self._describe(meta, record)
+
+    async def write_details(
+        self,
+        conversation_id: str,
+        details: ConversationDetails,
+        *,
+        expected_revision: str,
+        expected: ConversationDetails | None = None,
+    ) -> ConversationRecord:
+        if unknown := {*details, *(expected or {})} - {"title", "metadata"}:
+            raise NotImplementedError(f"only title and metadata are stored, not {sorted(unknown)}")
+        if not isinstance(title := details.get("title"), str | None):
+            raise InvalidValue(f"title must be a string or None, not a {type(title).__name__}")
+        while True:
+            meta, record = await self._read_at(conversation_id, expected_revision)
+            if any(getattr(record, key) != value for key, value in (expected or {}).items()):
+                raise ConversationConflict(conversation_id)
+            record = replace(record, **details)
+            try:
+                meta = await self.store.append(conversation_id, [_log.record_state(record)], meta.sequence)
+            except SequenceConflict:
+                continue
+            await self._describe(meta, record)
+            return record
+
+    async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
+        # `store.delete` checks no sequence. So a checked write first leaves only a mark, which keeps writers off.
+        while True:
+            meta, _ = await self._read_at(conversation_id, expected_revision)
+            emptied = SessionMeta(conversation_id, version=meta.version, sequence=meta.sequence)
+            try:
+                await self.store.save(conversation_id, emptied, [State(None, _log.RECORD)])
+            except SequenceConflict:
+                continue
+            await self.store.delete(conversation_id)
+            return
+
+    async def settle(
+        self, conversation_id: str, tool_call_id: str, result: object = None, *, retry: bool = False
+    ) -> None:
+        """Say what became of a call of unknown outcome: give its `result`, or let it run again with `retry`."""
+        await _effects.Journal(self.store, conversation_id).settle(tool_call_id, result, retry=retry)
+
+    async def _read_at(self, id: str, revision: str) -> tuple[SessionMeta, ConversationRecord]:
+        meta, record, _ = await _log.read(self.store, id)
+        if record is None or record.revision != revision:
+            raise ConversationConflict(id)
+        return meta, record
+
+    async def _check_unused(self, stored: _log.Stored) -> None:
+        id = stored.meta.id
+        if stored.deleted and now_utc() - stored.meta.updated_at < _DELETE_TIME:
+            raise ConversationConflict(id, message=f"Conversation {id!r} is being deleted.")
+        if stored.meta.entry_count and await self.store.session(id).messages(last=1):
+            raise ConversationConflict(id, message=f"Session {id!r} already has messages from elsewhere.")
+
+    async def _batch(
+        self,
+        stored: _log.Stored,
+        record: ConversationRecord,
+        new_entries: Sequence[ConversationEntry],
+        messages: list[Message],
+    ) -> list[SessionEntry]:
+        """What to append so that the session's live messages are the history of the record's head."""
+        before, batch = stored.record, list[SessionEntry]()
+        head = before.head_id if before else None
+        for entry, message in zip(new_entries, messages, strict=True):
+            batch += [*await self._move(record, head, entry.parent_id, new_entries), message]
+            head = entry.id
+        batch += await self._move(record, head, record.head_id, new_entries)
+        # An interrupt keeps `prune` away. A rewind may bring an old one back, so it is cleared then too.
+        if record.deferred_tool_requests:
+            batch.append(Interrupt(InterruptState()))
+        elif (before and before.deferred_tool_requests) or any(isinstance(each, Rewind) for each in batch):
+            batch.append(Interrupt())
+        return [*batch, _log.record_state(record)]
+
+    async def _move(
+        self,
+        record: ConversationRecord,
+        head: str | None,
+        to: str | None,
+        new_entries: Sequence[ConversationEntry],
+    ) -> list[SessionEntry]:
+        """From one head to another: a rewind within the session, or else a copy of the history."""
+        if to == head:
+            return []
+        start: list[SessionEntry] = [] if head is None else [Rewind(0)]
+        if to is None:
+            return start
+        if unsaved := next((entry for entry in new_entries if entry.id == to), None):
+            others = [entry for entry in new_entries if entry is not unsaved]
+            return [*await self._move(record, head, unsaved.parent_id, others), _log.to_message(unsaved)]
+        if own := await _log.chain(self.store, record.conversation_id, to, 1):
+            return [Rewind((own[0].position or 0) + 1)]
+        try:
+            _, history = await self._find(to, None, record.forked_from, self._homes.get(to))
+        except EntryNotFound as error:
+            raise ConversationConflict(record.conversation_id) from error
+        return [*start, *history]
+
+    async def _find(self, entry_id: str, limit: int | None, *likely: str | None) -> tuple[str, list[Message]]:
+        """A session with this entry, and the history up to it. Past the likely ones, it reads every conversation."""
+        for id in filter(None, likely):
+            if found := await _log.chain(self.store, id, entry_id, limit):
+                return id, found
+        for meta in await self.store.list():
+            is_conversation = (await _log.read(self.store, meta.id)).record is not None
+            if is_conversation and (found := await _log.chain(self.store, meta.id, entry_id, limit)):
+                return meta.id, found
+        raise EntryNotFound(f"no conversation has the entry {entry_id!r}")
+
+    def _remember(self, conversation_id: str, *entry_ids: str | None) -> None:
+        for entry_id in filter(None, entry_ids):
+            self._homes.pop(entry_id, None)
+            self._homes[entry_id] = conversation_id
+        while len(self._homes) > _MAX_HINTS:
+            self._homes.popitem(last=False)
+
+    async def _describe(self, meta: SessionMeta, record: ConversationRecord) -> None:
+        """Copy the title and scope to the session. That write checks no sequence, so look again after it."""
+        wanted, written = (record.title or "", record.scope), (meta.title, meta.owner)
+        while wanted != written:
+            await self.store.session(meta.id).update(title=wanted[0], owner=wanted[1])
+            if (latest := await self.read_record(meta.id)) is None:
+                return
+            written, wanted = wanted, (latest.title or "", latest.scope)

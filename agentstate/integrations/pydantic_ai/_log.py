@@ -1,0 +1,101 @@
+"""How a conversation lies in a session: its entries are messages, and its record is the latest state."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+from pydantic_ai.conversation_store import ConversationEntry, ConversationRecord
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+
+from agentstate import InvalidValue, LoadOptions, Message, SessionMeta, SessionNotFound, SessionStore, State
+from agentstate.formats import pydantic_ai
+
+RECORD = "agentstate.pydantic_ai"
+_LINK = "pydantic_ai_entry"
+_RECORDS = TypeAdapter(ConversationRecord)
+
+
+class Stored(NamedTuple):
+    """A session's description and record as of one moment. `deleted` marks a delete that is under way."""
+
+    meta: SessionMeta
+    record: ConversationRecord | None = None
+    deleted: bool = False
+
+    @property
+    def revision(self) -> str | None:
+        """The record's revision, if there is a record."""
+        return self.record.revision if self.record else None
+
+
+async def read(store: SessionStore, id: str) -> Stored:
+    """The latest record."""
+    try:
+        meta, states = await store.load(id, LoadOptions(entry_types=[f"state:{RECORD}"], last_n_entries=1))
+    except SessionNotFound:
+        return Stored(SessionMeta(id))
+    if not states or not isinstance(state := states[0], State):
+        return Stored(meta)
+    if state.data is None:
+        return Stored(meta, deleted=True)
+    return Stored(meta, _RECORDS.validate_python(state.data | {"conversation_id": id}))
+
+
+def record_state(record: ConversationRecord) -> State:
+    """The record without its id, which is the session's, so that a copy of the session is a conversation too."""
+    return State(_dump(_RECORDS, record, exclude={"conversation_id"}), RECORD)
+
+
+def dump_messages(*messages: ModelMessage) -> list[dict[str, Any]]:
+    """The framework's own JSON form."""
+    dumped: list[dict[str, Any]] = _dump(ModelMessagesTypeAdapter, list(messages))
+    return dumped
+
+
+def as_stored(message: ModelMessage) -> ModelMessage:
+    """The message as it would be loaded: a dataclass that a tool returned is a dict then, for example."""
+    return ModelMessagesTypeAdapter.validate_python(dump_messages(message))[0]
+
+
+def _dump(adapter: TypeAdapter[Any], value: object, **options: Any) -> Any:
+    try:
+        return adapter.dump_python(value, mode="json", **options)
+    except ValueError as error:
+        raise InvalidValue(f"Pydantic AI cannot write this as JSON: {error}") from error
+
+
+def to_message(entry: ConversationEntry) -> Message:
+    """An entry as a message that knows its id and its parent's."""
+    (message,) = pydantic_ai.decode(dump_messages(entry.message))
+    message.extra = (message.extra or {}) | {_LINK: {"id": entry.id, "parent_id": entry.parent_id}}
+    return message
+
+
+def to_entries(messages: Sequence[Message]) -> list[ConversationEntry]:
+    """The inverse of `to_message`."""
+    loaded = ModelMessagesTypeAdapter.validate_python(pydantic_ai.encode(messages))
+    return [
+        ConversationEntry(**_link(each), message=message)
+        for each, message in zip(messages, loaded, strict=True)
+    ]
+
+
+def _link(message: Message) -> dict[str, Any]:
+    link: dict[str, Any] = (message.extra or {}).get(_LINK, {})
+    return link
+
+
+async def chain(store: SessionStore, id: str, head_id: str, limit: int | None) -> list[Message] | None:
+    """The last `limit` messages up to an entry, on any branch. None if the session lacks one of them."""
+    # The end of the log is enough, unless the conversation has just changed branches.
+    for last in (None,) if limit is None else (limit, None):
+        loaded = await store.session(id).entries(LoadOptions(entry_types=[Message], last_n_entries=last))
+        by_id = {_link(each).get("id"): each for each in loaded if isinstance(each, Message)}
+        found: list[Message] = []
+        wanted: str | None = head_id
+        while wanted is not None and len(found) != limit and wanted in by_id:
+            found.append(by_id.pop(wanted))
+            wanted = _link(found[-1])["parent_id"]
+        if wanted is None or len(found) == limit:
+            return found[::-1]
+    return None
