@@ -1,0 +1,168 @@
+"""A session store for the Claude Agent SDK."""
+
+import functools
+import hashlib
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, cast
+from urllib.parse import quote
+
+from agentstate import (
+    InvalidValue,
+    LoadedSession,
+    LoadOptions,
+    SequenceConflict,
+    SessionEntry,
+    SessionMeta,
+    SessionNotFound,
+    SessionStore,
+    State,
+)
+from agentstate.formats import claude_code
+from agentstate.integrations._extras import requires
+
+with requires("claude"):
+    import claude_agent_sdk as sdk
+
+__all__ = ["AgentStateTranscripts"]
+
+_SUMMARY = "agentstate.claude.summary"
+_PROJECT, _SESSION, _SUBPATH = (f"agentstate.claude.{name}" for name in ("project", "session", "subpath"))
+_LATEST_SUMMARY = LoadOptions(entry_types=[f"state:{_SUMMARY}"], last_n_entries=1)
+_MAX_ID_LENGTH = 512
+_REMEMBERED_TRANSCRIPTS = 256
+
+
+@dataclass
+class _Seen:
+    """The uuids among the first `count` entries of a log."""
+
+    count: int = 0
+    uuids: set[str] = field(default_factory=set)
+
+
+class AgentStateTranscripts(sdk.SessionStore):
+    """For `ClaudeAgentOptions(session_store=...)`. Each transcript is a session of `store`."""
+
+    def __init__(self, store: SessionStore) -> None:
+        self._store = store
+        self._seen = functools.lru_cache(_REMEMBERED_TRANSCRIPTS)(_nothing_seen)
+
+    @staticmethod
+    def session_id(key: sdk.SessionKey) -> str:
+        """The id, in the store, of the session that holds a transcript."""
+        names = [key.get("project_key"), key.get("session_id")]
+        if (subpath := key.get("subpath")) is not None:
+            names.append(subpath)
+        if not all(isinstance(name, str) for name in names):
+            raise InvalidValue(
+                f"a key's project_key, session_id and any subpath must be strings: {key!r:.200}"
+            )
+        id = ":".join(["claude", *(quote(str(name), errors="surrogatepass") for name in names)])
+        return id if len(id) <= _MAX_ID_LENGTH else f"claude:{hashlib.sha256(id.encode()).hexdigest()}"
+
+    async def append(self, key: sdk.SessionKey, entries: list[sdk.SessionStoreEntry]) -> None:
+        """Store the lines and the new summary as one batch, without lines whose `uuid` is there already."""
+        id, decoded = self.session_id(key), claude_code.decode(entries)
+        while decoded:
+            meta, summaries = await self._load(id, _LATEST_SUMMARY)
+            batch = await self._unseen(meta, decoded)
+            if not batch:
+                return
+            if key.get("subpath") is None:
+                batch += _new_summary(key, summaries, batch)
+            try:
+                if meta.sequence:
+                    await self._store.append(id, batch, meta.sequence)
+                else:
+                    await self._store.save(id, self._description(key), batch)
+            except SequenceConflict:
+                continue
+            return
+
+    async def load(self, key: sdk.SessionKey) -> list[sdk.SessionStoreEntry] | None:
+        """The lines as they were appended, or None for an unknown key."""
+        meta, entries = await self._load(self.session_id(key), LoadOptions())
+        return cast(list[sdk.SessionStoreEntry], claude_code.encode(entries)) if meta.sequence else None
+
+    async def list_sessions(self, project_key: str) -> list[sdk.SessionStoreListEntry]:
+        """A project's main transcripts, newest first."""
+        metas = await self._list({_PROJECT: project_key, _SUBPATH: None})
+        return [{"session_id": meta.metadata[_SESSION], "mtime": _mtime(meta)} for meta in metas]
+
+    async def list_session_summaries(self, project_key: str) -> list[sdk.SessionSummaryEntry]:
+        """The SDK's summary of each main transcript, without reading its lines."""
+        found: list[sdk.SessionSummaryEntry] = []
+        for listed in await self._list({_PROJECT: project_key, _SUBPATH: None}):
+            meta, summaries = await self._load(listed.id, _LATEST_SUMMARY)
+            found += [
+                {"session_id": listed.metadata[_SESSION], "mtime": _mtime(meta), "data": summary.data}
+                for summary in summaries
+                if isinstance(summary, State)
+            ]
+        return found
+
+    async def list_subkeys(self, key: sdk.SessionListSubkeysKey) -> list[str]:
+        """The subpaths under a main transcript."""
+        metas = await self._list({_PROJECT: key["project_key"], _SESSION: key["session_id"]})
+        return sorted(meta.metadata[_SUBPATH] for meta in metas if meta.metadata[_SUBPATH] is not None)
+
+    async def delete(self, key: sdk.SessionKey) -> None:
+        """Remove a transcript for good. A main one goes after its subpaths, so a kill leaves no orphans."""
+        id = self.session_id(key)
+        if key.get("subpath") is None:
+            for subpath in await self.list_subkeys(key):
+                await self._store.delete(self.session_id({**key, "subpath": subpath}))
+        await self._store.delete(id)
+
+    def _description(self, key: sdk.SessionKey) -> SessionMeta:
+        project, session, subpath = key["project_key"], key["session_id"], key.get("subpath")
+        main = self.session_id({"project_key": project, "session_id": session})
+        return SessionMeta(
+            self.session_id(key),
+            metadata={_PROJECT: project, _SESSION: session, _SUBPATH: subpath},
+            parent_id=None if subpath is None else main,
+        )
+
+    async def _list(self, metadata: dict[str, Any]) -> list[SessionMeta]:
+        # A fork made with agentstate has its parent's metadata, but is not that transcript.
+        return [meta for meta in await self._store.list(metadata=metadata) if meta.parent_position is None]
+
+    async def _load(self, id: str, options: LoadOptions) -> LoadedSession:
+        try:
+            return await self._store.load(id, options)
+        except SessionNotFound:
+            return LoadedSession(SessionMeta(id), [])
+
+    async def _unseen(self, meta: SessionMeta, entries: list[SessionEntry]) -> list[SessionEntry]:
+        """Reads only what was stored since this object last looked."""
+        seen = self._seen(meta.id, meta.generation, meta.created_at) if meta.sequence else _Seen()
+        if seen.count < meta.entry_count:
+            options = LoadOptions(after_position=seen.count - 1, before_position=meta.entry_count)
+            async for entry in self._store.session(meta.id).iterate(options):
+                if uuid := claude_code.line_id(entry):
+                    seen.uuids.add(uuid)
+            seen.count = meta.entry_count
+        fresh: dict[str | int, SessionEntry] = {}
+        for index, entry in enumerate(entries):
+            if (uuid := claude_code.line_id(entry)) not in seen.uuids:
+                fresh.setdefault(uuid or index, entry)
+        return list(fresh.values())
+
+
+def _nothing_seen(id: str, generation: int, created_at: datetime) -> _Seen:
+    """The arguments name one log for as long as it only grows, and so key the cache."""
+    return _Seen()
+
+
+def _new_summary(key: sdk.SessionKey, stored: list[SessionEntry], batch: list[SessionEntry]) -> list[State]:
+    before = next((entry.data for entry in stored if isinstance(entry, State)), {})
+    lines = cast(list[sdk.SessionStoreEntry], claude_code.encode(batch))
+    after = sdk.fold_session_summary(
+        {"session_id": key["session_id"], "mtime": 0, "data": before}, key, lines
+    )
+    return [] if after["data"] == before else [State(after["data"], _SUMMARY)]
+
+
+def _mtime(meta: SessionMeta) -> int:
+    return int(meta.updated_at.timestamp() * 1000)
