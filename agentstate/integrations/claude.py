@@ -156,7 +156,7 @@ def _nothing_seen(id: str, generation: int, created_at: datetime) -> _Seen:
 
 
 def _new_summary(key: sdk.SessionKey, stored: list[SessionEntry], batch: list[SessionEntry]) -> list[State]:
-    before = next((entry.data for entry in stored if isinstance(entry, State)), {})
+    before: dict[str, Any] = next((entry.data for entry in stored if isinstance(entry, State)), {})
     lines = cast(list[sdk.SessionStoreEntry], claude_code.encode(batch))
     after = sdk.fold_session_summary(
         {"session_id": key["session_id"], "mtime": 0, "data": before}, key, lines

@@ -113,7 +113,7 @@ def _canonical(arguments: str) -> str:
 def _storable(output: object) -> object:
     """A JSON value that the SDK shows the model as it would `output`."""
     kinds = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
-    parts = output if isinstance(output, list | tuple) else [output]
+    parts: Any = output if isinstance(output, list | tuple) else [output]
     if parts and all(isinstance(part, kinds) for part in parts):
         return [part.model_dump(mode="json", exclude_none=True) for part in parts]
     with contextlib.suppress(TypeError, ValueError, RecursionError):
