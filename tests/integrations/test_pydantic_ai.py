@@ -20,7 +20,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from agentstate import InvalidValue, Message
+from agentstate import InvalidValue, Message, SessionMigrator, connect
 from agentstate.formats import pydantic_ai
 from agentstate.integrations.pydantic_ai import AgentStateConversations
 
@@ -141,3 +141,11 @@ def test_the_framework_reads_messages_from_elsewhere():
     )
     kinds = [message.parts[0].part_kind for message in ModelMessagesTypeAdapter.validate_python(written)]
     assert kinds == ["system-prompt", "user-prompt", "text", "tool-return"]
+
+
+async def test_a_store_with_a_migrator_gets_its_own_version():
+    store = connect("memory://", migrator=SessionMigrator(version=2, steps={}))
+    conversations = AgentStateConversations(store)
+    await conversations.save(Conversation(conversation_id="a", messages=[said("x")]))
+    await conversations.fork("a", new_conversation_id="b")
+    assert [(meta.version, meta.parent_id) for meta in await store.list()] == [(2, "a"), (2, None)]

@@ -146,3 +146,24 @@ async def test_the_example_asks_then_refunds_once(tmp_path, capsys):
     for expected in ("needs an approval", "refunded order 7", "refunded already"):
         await main(str(tmp_path / "sessions"))
         assert expected in capsys.readouterr().out
+
+
+async def test_an_approved_call_that_broke_off_waits_to_be_settled(memory):
+    effects = Effects(refund=OSError("down"))
+    agent = shop(memory, effects)
+    await turn(agent, memory, "refund")
+    for error in (OSError, ToolOutcomeUnknown):
+        with pytest.raises(error):
+            await turn(agent, memory)
+    assert effects == ["refund"]
+    await memory.settle("c", "refund", retry=True)
+    assert (await turn(agent, memory)).output == "refund done"
+
+
+async def test_disk_grows_linearly(tmp_path):
+    conversations, sizes = AgentStateConversations(connect(tmp_path, fsync=False)), []
+    agent = shop(conversations, Effects())
+    for _ in range(12):
+        await turn(agent, conversations, "track")
+        sizes.append(sum(file.stat().st_size for file in tmp_path.rglob("*.jsonl")))
+    assert 0 < sizes[-1] - sizes[-2] < 1.1 * (sizes[1] - sizes[0])

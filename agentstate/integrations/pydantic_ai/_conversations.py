@@ -18,6 +18,7 @@ from agentstate import (
     Interrupt,
     InterruptState,
     InvalidValue,
+    LoadOptions,
     Message,
     Rewind,
     SequenceConflict,
@@ -94,11 +95,10 @@ class AgentStateConversations(ConversationStore):
                 await self._check_unused(stored)
             batch = await self._batch(stored, record, new_entries, messages)
             try:
-                if stored.deleted:
-                    fresh = SessionMeta(id, version=stored.meta.version, sequence=stored.meta.sequence)
-                    meta = await self.store.save(id, fresh, batch)
-                else:
+                if stored.meta.entry_count and not stored.deleted:
                     meta = await self.store.append(id, batch, stored.meta.sequence)
+                else:
+                    meta = await self._create(stored.meta, record, batch)
             except SequenceConflict:
                 continue  # Only another revision is a conflict; a label or a tool's outcome is not.
             self._remember(id, record.head_id)
@@ -156,8 +156,24 @@ class AgentStateConversations(ConversationStore):
         id = stored.meta.id
         if stored.deleted and now_utc() - stored.meta.updated_at < _DELETE_TIME:
             raise ConversationConflict(id, message=f"Conversation {id!r} is being deleted.")
-        if stored.meta.entry_count and await self.store.session(id).messages(last=1):
+        # Only as far as `stored` saw: later messages may be those of a rival, which the write will notice.
+        options = LoadOptions(
+            entry_types=[Message], before_position=stored.meta.entry_count, last_n_entries=1
+        )
+        if await self.store.session(id).entries(options):
             raise ConversationConflict(id, message=f"Session {id!r} already has messages from elsewhere.")
+
+    async def _create(
+        self, meta: SessionMeta, record: ConversationRecord, batch: list[SessionEntry]
+    ) -> SessionMeta:
+        """Write the first batch in one commit with the owner, so that no crash hides it from its scope."""
+        if not meta.sequence:
+            meta = await self.store.append(meta.id, [], 0)  # Only the store knows its content version.
+        meta.title, meta.owner = record.title or "", record.scope
+        if record.forked_from is not None:
+            meta.parent_id = record.forked_from
+            meta.parent_position = sum(isinstance(each, Message) for each in batch)
+        return await self.store.save(meta.id, meta, batch)
 
     async def _batch(
         self,
