@@ -13,6 +13,7 @@ SUITES = {
     "search": "indexing and query speed, beside plain whoosh and SQLite FTS5",
     "search_quality": "how often search finds the turns that answer a question",
     "postgres": "PostgreSQL beside SQLAlchemySession, and at 100,000 sessions",
+    "langgraph": "disk and time a turn of a LangGraph thread, beside its own SQLite saver",
 }
 
 
