@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import importlib.util
 import os
 import re
 import subprocess
@@ -20,6 +21,12 @@ BLOCK = re.compile(
     r"^(?P<skip> *<!-- not run: [^\n]+-->\s*\n)?(?P<indent> *)```python *\n(?P<code>.*?)^(?P=indent)```",
     re.MULTILINE | re.DOTALL,
 )
+FRAMEWORKS = {
+    "openai-agents": "agents",
+    "langgraph": "langgraph",
+    "pydantic-ai": "pydantic_ai",
+    "claude-agent-sdk": "claude_agent_sdk",
+}
 AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
@@ -50,6 +57,8 @@ def try_page(page, folder):
 def test_the_examples_of_a_page_run(page, tmp_path):
     text = page.read_text(encoding="utf-8")
     assert len(BLOCK.findall(text)) == text.count("```python")
+    if page.stem in FRAMEWORKS and importlib.util.find_spec(FRAMEWORKS[page.stem]) is None:
+        pytest.skip("its framework is not installed")
     result = try_page(page, tmp_path)
     assert result.returncode == 0, result.stderr
 

@@ -1,5 +1,23 @@
-"""Outside formats, one module each, with `decode`, `encode` and `to_request`."""
+"""Outside formats, one module each, with `decode` and `encode`. The providers' also have `to_request`."""
 
-from agentstate.formats import anthropic, gestura, openai_chat, openai_responses, starweaver
+from agentstate.formats import (
+    anthropic,
+    claude_code,
+    gestura,
+    langchain,
+    openai_chat,
+    openai_responses,
+    pydantic_ai,
+    starweaver,
+)
 
-__all__ = ["anthropic", "gestura", "openai_chat", "openai_responses", "starweaver"]
+__all__ = [
+    "anthropic",
+    "claude_code",
+    "gestura",
+    "langchain",
+    "openai_chat",
+    "openai_responses",
+    "pydantic_ai",
+    "starweaver",
+]
