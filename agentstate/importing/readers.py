@@ -1,0 +1,11 @@
+"""The readers of other systems' own files, which see a text before it is parsed as strict JSON.
+
+Each gives None for a text that is not its own, and raises `FormatError` for a broken one that is.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from agentstate.importing.found import Reading
+
+READERS: tuple[Callable[[Path, str], Reading | None], ...] = ()
