@@ -9,6 +9,7 @@ from agentstate.formats import (
     openai_responses,
     pydantic_ai,
     starweaver,
+    swink,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "openai_responses",
     "pydantic_ai",
     "starweaver",
+    "swink",
 ]
