@@ -1,0 +1,117 @@
+"""Self-contained web pages: one for a session, and an index of several."""
+
+import base64
+import functools
+import hashlib
+import re
+from collections.abc import AsyncIterator, Iterator, Sequence
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import msgspec
+
+from agentstate.exporting import page_items
+from agentstate.exporting.page_items import ToolUse, Turn, visible
+from agentstate.exporting.page_outline import Outline
+from agentstate.records.json_text import well_formed
+from agentstate.records.meta import SessionMeta
+from agentstate.records.parts import Media
+from agentstate.session import Session
+
+_RASTER = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[a-z0-9+/=\r\n]+", re.IGNORECASE | re.ASCII)
+_STYLED = re.compile(
+    r"(?P<fence>^```(?s:.*?)(?:^```|\Z))|(?P<code>`[^`\n]+`)|(?P<strong>\*\*[^*\n]+\*\*|^#{1,6} .+)",
+    re.MULTILINE,
+)
+_LONG_TEXT = 200_000  # Past this, styling and indenting cost more memory than they give pleasure.
+_PREVIEW = 160
+
+
+async def session_page(session: Session, *, index: str | None = None) -> AsyncIterator[str]:
+    """A session's page, piece by piece. `index` is the relative path of a page to link back to."""
+    meta = await session.meta()
+    page, outline = _macros("session.html"), Outline(session, meta)
+    yield visible(str(page.top(meta, index)))
+    async for item in outline.items():
+        yield visible(str(page.turn(item) if isinstance(item, Turn) else page.note(item)))
+    yield visible(str(page.bottom(outline.totals)))
+
+
+def index_page(pages: Sequence[tuple[SessionMeta, str]]) -> str:
+    """A page that links to sessions' pages, each given with its file name."""
+    return visible(str(_macros("index.html").page(pages)))
+
+
+@functools.cache
+def _macros(template: str) -> Any:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = [_asset, _digest, _link, _image_source, _spans, _preview, _indented, _kind, _brief_arguments]
+    helpers += [
+        page_items.as_json,
+        page_items.count,
+        page_items.describe,
+        page_items.session_facts,
+        page_items.when,
+    ]
+    environment.filters.update({helper.__name__.lstrip("_"): helper for helper in helpers})
+    return environment.get_template(template).module
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    """How a Content-Security-Policy names the one script or style sheet that it allows."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}"
+
+
+def _link(path: str) -> str:
+    """A relative URL, which no file name can turn into another scheme or host."""
+    return quote(well_formed(path)).lstrip("/")
+
+
+def _image_source(media: Media) -> str | None:
+    """A `data:` URL, if the bytes are at hand and of a type that can hold no script."""
+    source = f"data:{media.media_type};base64,{media.data}" if media.data else media.url or ""
+    return source if _RASTER.fullmatch(source) else None
+
+
+def _spans(text: str) -> Iterator[tuple[str | None, str]]:
+    """Every character of a text, in stretches with a style: Markdown is highlighted, never interpreted."""
+    done = 0
+    for found in _STYLED.finditer(text, 0, _LONG_TEXT):
+        yield None, text[done : found.start()]
+        yield found.lastgroup, found[0]
+        done = found.end()
+    yield None, text[done:]
+
+
+def _preview(text: str) -> str:
+    return " ".join(text[:_PREVIEW].split()) + ("…" if len(text) > _PREVIEW else "")
+
+
+def _indented(text: str) -> str:
+    """A tool's output. JSON is laid out, with its strings and numbers as they were written."""
+    if len(text) < _LONG_TEXT and text.startswith(("{", "[")):
+        try:
+            return msgspec.json.format(text)
+        except (ValueError, RecursionError):
+            return text
+    return text
+
+
+def _kind(block: object) -> str:
+    return type(block).__name__
+
+
+def _brief_arguments(use: ToolUse) -> str:
+    return _preview(use.arguments.removeprefix("{\n").removesuffix("\n}"))

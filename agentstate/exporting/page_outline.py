@@ -1,0 +1,220 @@
+"""A log as the turns and notes of a page, in bounded memory."""
+
+from bisect import bisect_right
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from agentstate.context.turns import pair
+from agentstate.exporting.page_items import Note, ToolUse, Turn, count, note_for, spending
+from agentstate.records.entries import Compaction, Message, Rewind, SessionEntry, Usage
+from agentstate.records.json_text import dumps
+from agentstate.records.meta import LoadOptions, SessionMeta
+from agentstate.records.parts import Part, Text, Thinking, ToolCall, ToolResult
+from agentstate.records.runs import RunMark, StreamChunk, ToolStep, leaves_run_open
+from agentstate.runs.calls import Call
+from agentstate.runs.journal import INTERRUPTED
+from agentstate.session import Session
+from agentstate.store.views import position_of
+
+_MOST_HELD_BYTES = 8 * 1024 * 1024
+
+
+class Outline:
+    """One reading of a session, as it was when `meta` was read."""
+
+    def __init__(self, session: Session, meta: SessionMeta) -> None:
+        self._session = session
+        self._end = meta.entry_count
+        self._messages = 0
+        self._tokens = [0, 0, 0, 0]
+        self._cost = 0.0
+
+    async def items(self) -> AsyncIterator[Turn | Note]:
+        """Everything to show, in the log's order, but with each result beside its call."""
+        window = _Window(await _survey(self._session, self._end))
+        async for entry in self._session.iterate(LoadOptions(before_position=self._end)):
+            if isinstance(entry, Message):
+                self._count(entry)
+            for item in window.add(entry):
+                yield item
+        for item in window.release():
+            yield item
+
+    @property
+    def totals(self) -> list[str]:
+        """The messages, tokens and cost of the items so far."""
+        return [count(self._messages, "message"), *spending(Usage(*self._tokens), self._cost)]
+
+    def _count(self, message: Message) -> None:
+        self._messages += 1
+        self._cost += message.cost or 0
+        if used := message.usage:
+            more = used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens
+            self._tokens = [a + b for a, b in zip(self._tokens, more, strict=True)]
+
+
+@dataclass
+class _Hindsight:
+    """What later entries say about earlier ones. `edges` has the start and end of each rewound stretch."""
+
+    edges: list[int] = field(default_factory=list)
+    summarised: range = range(0)
+    kept: frozenset[int] = frozenset()
+
+    def is_rewound(self, position: int) -> bool:
+        return bisect_right(self.edges, position) % 2 == 1
+
+    def marks(self, entry: SessionEntry) -> list[str]:
+        position = position_of(entry)
+        if self.is_rewound(position):
+            return ["rewound"]
+        covered = isinstance(entry, Message) and position in self.summarised and position not in self.kept
+        return ["compacted"] if covered else []
+
+
+async def _survey(session: Session, end: int) -> _Hindsight:
+    rewinds, compactions = [], []
+    async for entry in session.iterate(LoadOptions(entry_types=[Rewind, Compaction], before_position=end)):
+        if isinstance(entry, Rewind):
+            rewinds.append((position_of(entry), entry.to))
+        else:
+            compactions.append(position_of(entry))
+    found = _Hindsight()
+    for position, to in reversed(rewinds):
+        if position < end:
+            end = min(to, position)
+            found.edges += position, end
+    found.edges.reverse()
+    for position in [each for each in compactions if not found.is_rewound(each)][-1:]:
+        for entry in await session.entries(
+            LoadOptions(after_position=position - 1, before_position=position + 1)
+        ):
+            if isinstance(entry, Compaction):
+                found.summarised, found.kept = range(entry.start, entry.end), frozenset(entry.kept)
+    return found
+
+
+class _Window:
+    """Holds items back while a call awaits its result, or streamed text the message that replaces it."""
+
+    def __init__(self, hindsight: _Hindsight) -> None:
+        self._hindsight = hindsight
+        self._held: list[Turn | Note] = []
+        self._bytes = 0
+        self._said: list[Message] = []
+        self._calls: dict[tuple[int, int], ToolUse] = {}
+        self._results: list[tuple[Turn, ToolUse, ToolResult]] = []
+        self._chunks: list[StreamChunk] = []
+        self._drafts: list[Turn] = []
+
+    def add(self, entry: SessionEntry) -> list[Turn | Note]:
+        """Take in the next entry, and give the items that nothing later can change."""
+        match entry:
+            case Message():
+                self._add_message(entry)
+            case StreamChunk():
+                self._chunks.append(entry)
+            case ToolStep():
+                if use := self._calls.get((entry.message, entry.index)):
+                    use.apply(entry)
+            case RunMark() | Rewind():
+                self._stop(entry)
+        if note := note_for(entry):
+            note.marks = self._hindsight.marks(entry)
+            self._held.append(note)
+        if self._calls or self._chunks or self._drafts:
+            self._bytes += len(dumps(entry))
+            if self._bytes < _MOST_HELD_BYTES:
+                return []
+            for use in self._calls.values():
+                use.cut_off = True
+        return self.release()
+
+    def release(self) -> list[Turn | Note]:
+        """Give all that is held."""
+        self._pair()
+        self._draft()
+        held, self._held, self._drafts, self._bytes = self._held, [], [], 0
+        return held
+
+    def _stop(self, entry: RunMark | Rewind) -> None:
+        self._draft()
+        for use in self._calls.values():
+            use.interrupt()
+        if not leaves_run_open(entry):
+            self._drafts = []
+        if isinstance(entry, Rewind):
+            self._pair()
+
+    def _add_message(self, message: Message) -> None:
+        from_model = message.role == "assistant"
+        if self._results if from_model else not message.tool_results:
+            self._pair()
+        turn = Turn(message, [], self._hindsight.marks(message))
+        if from_model:
+            self._replace_streamed(message)
+            if message.stop_reason == INTERRUPTED:
+                turn.marks.append("interrupted")
+        position, index = position_of(message), 0
+        for part in message.parts:
+            if isinstance(part, ToolCall):
+                use = self._calls[position, index] = ToolUse(
+                    Call(part, position, index, 0, "", message.timestamp)
+                )
+                turn.blocks.append(use)
+                index += 1
+            elif isinstance(part, ToolResult):
+                turn.blocks.append(use := ToolUse(None, part))
+                self._results.append((turn, use, part))
+            else:
+                turn.blocks.append(part)
+        if index:
+            self._said.append(message)
+        self._held.append(turn)
+        if len(self._results) >= len(self._calls):
+            self._pair()
+
+    def _pair(self) -> None:
+        """Move each result to its call. One that answers no call stays where it was."""
+        calls = [*self._calls.values()]
+        emptied = set()
+        for number, index in pair(self._said, [result for _, _, result in self._results]).items():
+            turn, alone, result = self._results[index]
+            use = calls[number]
+            use.result, use.result_rewound = result, "rewound" in turn.marks
+            turn.blocks.remove(alone)
+            if not turn.blocks:
+                use.result_position = turn.message.position
+                emptied.add(turn)
+        if emptied:
+            self._held = [item for item in self._held if item not in emptied]
+        self._said, self._calls, self._results = [], {}, []
+
+    def _draft(self) -> None:
+        """Make a turn of the chunks that no message has followed."""
+        if not self._chunks:
+            return
+        first = self._chunks[0]
+        thinking = "".join(chunk.thinking for chunk in self._chunks)
+        text = "".join(chunk.text for chunk in self._chunks)
+        parts: list[Part] = [part for part in (Thinking(thinking), Text(text)) if part.text]
+        message = Message("assistant", parts, timestamp=first.timestamp, position=first.position)
+        self._drafts.append(Turn(message, [*parts], [*self._hindsight.marks(first), "interrupted"]))
+        self._held.append(self._drafts[-1])
+        self._chunks = []
+
+    def _replace_streamed(self, message: Message) -> None:
+        for draft in self._drafts:
+            if message.stop_reason == INTERRUPTED or _repeats(message, draft.message):
+                self._held.remove(draft)
+        self._chunks, self._drafts = [], []
+
+
+def _repeats(message: Message, draft: Message) -> bool:
+    if draft.text:
+        return draft.text in message.text
+    return _thinking(draft) in _thinking(message)
+
+
+def _thinking(message: Message) -> str:
+    return "".join(part.text for part in message.parts if isinstance(part, Thinking))
