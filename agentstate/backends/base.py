@@ -2,6 +2,7 @@
 
 import builtins
 import hashlib
+import shlex
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import msgspec
 
 from agentstate.backends.recovery import Recovery
-from agentstate.errors import AgentStateError, SequenceConflict, VersionError
+from agentstate.errors import AgentStateError, SequenceConflict, StorageError, VersionError
 from agentstate.records.base import now_utc
 from agentstate.records.meta import ListOptions, SessionMeta
 
@@ -250,6 +251,14 @@ def feed(sink: Sink, rows: Iterable[tuple[int, bytes]]) -> None:
             sink(positions, payloads)
             positions, payloads, size = [], [], 0
     sink(positions, payloads)
+
+
+def not_a_store(path: str, what: str) -> StorageError:
+    """The error for another program's files, where a store was expected."""
+    return StorageError(
+        f"{path} {what}, so it was left as it is; "
+        f"to bring its sessions in, run: agentstate import {shlex.quote(path)} --store NEW_STORE"
+    )
 
 
 def newer_format(location: str, version: object) -> VersionError:

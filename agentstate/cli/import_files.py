@@ -1,50 +1,56 @@
 """`agentstate import`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from agentstate import AgentStateError, SessionStore, connect
+from agentstate import connect
 from agentstate.cli import output
 from agentstate.cli.options import JsonOption, StoreOption
-from agentstate.importing import import_file
+from agentstate.cli.progress import progress_bar
+from agentstate.importing import ImportResult, import_paths
 
 
 async def import_files(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="JSON or JSON Lines files.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="JSON, JSON Lines or SQLite files, or folders.")
+    ],
     location: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Store transcripts as sessions.
 
-    The format is detected: OpenAI Chat, OpenAI Responses or Anthropic. Importing a file again adds nothing.
+    The format is detected. Sources are only read, and importing again adds nothing.
     """
-    reports = []
     async with connect(location) as store:
-        for file in files:
-            reports.append(await _import(store, file))
-            _print(reports[-1], problems_only=as_json)
+        with progress_bar("Importing") as advance:
+            results = await import_paths(store, paths, on_progress=advance)
+    for result in results:
+        _print(result, problems_only=as_json)
     if as_json:
-        output.as_json(reports)
-    if any(report["error"] for report in reports):
+        output.as_json(results)
+    elif len(results) > 1 or any(len(result.sessions) != 1 or result.skipped for result in results):
+        output.line(_totals(results))
+    if any(result.error for result in results):
         raise typer.Exit(1)
 
 
-async def _import(store: SessionStore, file: str) -> dict[str, Any]:
-    try:
-        result = await import_file(store, file)
-    except AgentStateError as error:
-        return {"file": file, "sessions": [], "skipped": [], "error": str(error)}
-    return {"file": file, "sessions": result.sessions, "skipped": result.skipped, "error": None}
-
-
-def _print(report: dict[str, Any], *, problems_only: bool) -> None:
-    file = report["file"]
-    for session in [] if problems_only else report["sessions"]:
+def _print(result: ImportResult, *, problems_only: bool) -> None:
+    for session in [] if problems_only else result.sessions:
         verdict = ("imported as ", "green") if session.created else ("already stored as ", "dim")
         details = f" ({session.format}, {output.count(session.messages, 'message')})"
-        output.line(f"{file}: ", verdict, (session.id, "bold"), details)
-    for note in report["skipped"]:
-        output.warning(f"{file}: {note}")
-    if report["error"]:
-        output.error(f"{file}: {report['error']}")
+        output.line(f"{result.file}: ", verdict, (session.id, "bold"), details)
+    for note in result.skipped:
+        output.warning(f"{result.file}: {note}")
+    if result.error:
+        output.error(f"{result.file}: {result.error}")
+
+
+def _totals(results: list[ImportResult]) -> str:
+    created = [session.created for result in results for session in result.sessions]
+    skipped = sum(len(result.skipped) for result in results)
+    failed = sum(bool(result.error) for result in results)
+    return (
+        f"{output.count(sum(created), 'session')} imported, {created.count(False)} already stored, "
+        f"{skipped} skipped, {output.count(failed, 'file')} failed"
+    )

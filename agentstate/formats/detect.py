@@ -1,10 +1,10 @@
-"""Tells the providers' formats apart, for callers that are given a file and no format."""
+"""Tells the formats of message lists apart, for callers that are given a file and no format."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentstate.errors import FormatError
-from agentstate.formats import anthropic, openai_chat, openai_responses
+from agentstate.formats import anthropic, langchain, openai_chat, openai_responses, pydantic_ai
 from agentstate.formats._reading import dumped
 from agentstate.records.entries import Message
 
@@ -12,6 +12,8 @@ _DECODERS = {
     "openai_chat": openai_chat.decode,
     "openai_responses": openai_responses.decode,
     "anthropic": anthropic.decode,
+    "langchain": langchain.decode,
+    "pydantic_ai": pydantic_ai.decode,
 }
 _CHAT_KEYS = {"choices", "tool_calls", "tool_call_id", "function_call", "reasoning_content"}
 _BLOCK_FORMATS = {
@@ -34,12 +36,30 @@ def decode_any(value: object) -> tuple[str, list[Message]]:
         raise FormatError(f"the data {verdict}: {error}") from error
 
 
+def is_message(value: object) -> bool:
+    """Whether a value is one message of any format, as opposed to a record that holds some."""
+    if not isinstance(value, Mapping):
+        return False
+    return "role" in value or _framework(value) is not None or _is_responses_item(value)
+
+
+def _framework(item: Mapping[str, Any]) -> str | None:
+    match item:
+        case {"role": _}:
+            return None
+        case {"lc": _, "kwargs": _} | {"type": str(), "data": {"content": _}}:
+            return "langchain"
+        case {"kind": "request" | "response", "parts": _}:
+            return "pydantic_ai"
+    return None
+
+
 def _signs(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping) and not value.keys() & {"role", "type"}:
         if "messages" in value:
-            if value.get("system"):
+            system, value = value.get("system"), value["messages"]
+            if system and not any(map(_framework, _mappings(value))):
                 yield "anthropic"
-            value = value["messages"]
         elif "input" in value:
             yield "openai_responses"
             return
@@ -53,6 +73,9 @@ def _mappings(values: Any) -> list[Mapping[str, Any]]:
 
 
 def _item_signs(item: Mapping[str, Any]) -> Iterator[str]:
+    if framework := _framework(item):
+        yield framework
+        return
     kind, blocks = item.get("type"), _mappings(item.get("content"))
     if item.keys() & _CHAT_KEYS or item.get("role") in ("tool", "function"):
         yield "openai_chat"

@@ -1,24 +1,27 @@
-"""From a file to sessions."""
+"""From files to sessions."""
 
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import anyio.to_thread
 import msgspec
 
-from agentstate.errors import SequenceConflict
-from agentstate.importing.documents import parse
-from agentstate.importing.text import read_text
-from agentstate.importing.transcripts import Transcript, find_transcripts
+from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict
+from agentstate.importing.folders import candidates
+from agentstate.importing.found import Found
+from agentstate.importing.sources import read_source
 from agentstate.records.entries import Message
-from agentstate.records.meta import SessionMeta
+from agentstate.records.meta import LoadOptions, SessionMeta
+from agentstate.store.checks import MAX_ID_LENGTH
 from agentstate.stores.base import SessionStore
 
 _TITLE_LENGTH = 60
 _NAME_LENGTH = 40
 _DIGEST_LENGTH = 16
+_DIGEST = "imported_digest"
 
 
 class ImportedSession(msgspec.Struct, frozen=True):
@@ -31,44 +34,121 @@ class ImportedSession(msgspec.Struct, frozen=True):
 
 
 class ImportResult(msgspec.Struct, frozen=True):
-    """The sessions of a file, and a note, with its line, on each thing that was left out."""
+    """The sessions of a file, a note on each thing that was left out, and why it failed, if it did."""
 
     sessions: list[ImportedSession]
     skipped: list[str]
+    file: str = ""
+    error: str | None = None
 
 
 async def import_file(store: SessionStore, path: str | os.PathLike[str]) -> ImportResult:
-    """Store each conversation of a JSON or JSON Lines file as a session. The format is detected.
+    """Store each conversation of a file as a session. The format is detected, and the file is only read.
 
-    A session's id comes from the file's name and the conversation's content, so importing again adds
-    nothing. A file that cannot be read or decoded raises `InvalidValue` before anything is written.
+    A conversation is known by its content, so importing again adds nothing. A file that cannot be read or
+    decoded raises `InvalidValue` before anything is written.
     """
-    source = Path(path)
-    transcripts, skipped = await anyio.to_thread.run_sync(_read, source)
-    name = re.sub(r"[^\w-]+", "_", source.stem.lower()).strip("_-")[:_NAME_LENGTH] or "import"
+    return await _import(store, os.fspath(path), await _imported(store))
+
+
+async def import_paths(
+    store: SessionStore,
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> list[ImportResult]:
+    """Import files, and all that is under folders. A file that fails has an `error`, and stops no other.
+
+    `on_progress` is told how many files are done, and of how many.
+    """
+    given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    own = getattr(store, "path", None)
+    files = await anyio.to_thread.run_sync(lambda: [each for path in given for each in candidates(path, own)])
+    known = await _imported(store)
+    results: list[ImportResult] = []
+    for file, skipped, error in files:
+        if on_progress:
+            on_progress(len(results), len(files))
+        if skipped or error:
+            results.append(ImportResult([], [skipped] if skipped else [], file, error))
+            continue
+        try:
+            results.append(await _import(store, file, known))
+        except AgentStateError as failure:
+            results.append(ImportResult([], [], file, str(failure)))
+    if on_progress:
+        on_progress(len(files), len(files))
+    return results
+
+
+async def _imported(store: SessionStore) -> dict[str, str]:
+    """The id that each digest was stored under. A fork inherits the digest, but is not the import."""
+    metas = await store.list(on_error=lambda error: None)
+    return {
+        str(meta.metadata[_DIGEST]): meta.id
+        for meta in sorted(metas, key=lambda meta: meta.parent_position is None)
+        if _DIGEST in meta.metadata
+    }
+
+
+async def _import(store: SessionStore, file: str, known: dict[str, str]) -> ImportResult:
+    if "\0" in file:
+        raise InvalidValue("a path cannot hold a NUL character")
+    source = Path(file)
+    reading = await anyio.to_thread.run_sync(read_source, source)
     seen = Counter[str]()
+    ids: dict[str, str] = {}  # What each of the source's own ids became.
     sessions = []
-    for transcript in transcripts:
-        id = f"{name}-{transcript.digest[:_DIGEST_LENGTH]}"
-        seen[id] += 1  # A file may hold the same conversation more than once.
-        sessions.append(await _save(store, id if seen[id] == 1 else f"{id}-{seen[id]}", transcript, source))
-    return ImportResult(sessions, skipped)
+    for found in reading.sessions:
+        digest = found.digest[:_DIGEST_LENGTH]
+        seen[digest] += 1  # A file may hold the same conversation more than once.
+        digest += f"-{seen[digest]}" if seen[digest] > 1 else ""
+        messages = [entry for entry in found.entries if isinstance(entry, Message)]
+        meta = _described(found, messages, source, digest, ids)
+        created = False
+        if digest not in known:
+            known[digest], created = await _save(store, found, meta, source, digest)
+        ids[meta.id] = known[digest]
+        sessions.append(ImportedSession(known[digest], found.format, len(messages), created))
+    return ImportResult(sessions, reading.skipped, file)
 
 
-def _read(path: Path) -> tuple[list[Transcript], list[str]]:
-    documents, skipped = parse(read_text(path))
-    return find_transcripts(documents), skipped
+def _described(
+    found: Found, messages: list[Message], source: Path, digest: str, ids: dict[str, str]
+) -> SessionMeta:
+    meta = found.meta or SessionMeta("")
+    origin = {"imported_from": source.name, "imported_format": found.format, _DIGEST: digest}
+    return msgspec.structs.replace(
+        meta,
+        title=meta.title or _title(messages),
+        metadata=meta.metadata | origin,
+        parent_id=meta.parent_id and ids.get(meta.parent_id, meta.parent_id),
+        sequence=0,
+    )
 
 
-async def _save(store: SessionStore, id: str, transcript: Transcript, source: Path) -> ImportedSession:
-    messages = [entry for entry in transcript.entries if isinstance(entry, Message)]
-    metadata = {"imported_from": source.name, "imported_format": transcript.format}
+async def _save(
+    store: SessionStore, found: Found, meta: SessionMeta, source: Path, digest: str
+) -> tuple[str, bool]:
+    """The session's id, and whether it is new. The source's own id gives way to a session that has it."""
+    if found.keep_id and 0 < len(meta.id) <= MAX_ID_LENGTH:
+        if await _create(store, meta.id, meta, found):
+            return meta.id, True
+        stored = await store.load(meta.id, LoadOptions(last_n_entries=0))
+        if stored.meta.metadata.get(_DIGEST) == digest:
+            return meta.id, False
+    name = re.sub(r"[^\w-]+", "_", (meta.id or source.stem).lower()).strip("_-")[:_NAME_LENGTH] or "import"
+    id = f"{name}-{digest}"
+    return id, await _create(store, id, meta, found)
+
+
+async def _create(store: SessionStore, id: str, meta: SessionMeta, found: Found) -> bool:
     try:
         # At sequence 0 this creates the session whole or finds it there, also when two imports race.
-        await store.save(id, SessionMeta(id, _title(messages), metadata=metadata), transcript.entries)
+        await store.save(id, msgspec.structs.replace(meta, id=id), found.entries)
     except SequenceConflict:
-        return ImportedSession(id, transcript.format, len(messages), created=False)
-    return ImportedSession(id, transcript.format, len(messages), created=True)
+        return False
+    return True
 
 
 def _title(messages: list[Message]) -> str:

@@ -37,7 +37,7 @@ def read_text(path: Path) -> str:
 def _read_bytes(path: Path) -> bytes:
     try:
         if path.is_dir():
-            raise InvalidValue("it is a folder; name the files in it")
+            raise InvalidValue("it is a folder, which `import_paths` takes")
         _check_size(path.stat().st_size)
         data = bytearray()
         with path.open("rb") as file:

@@ -1,89 +1,116 @@
-"""The conversations that JSON values hold, in any of the providers' formats."""
+"""The conversations that JSON values hold, in the formats of the providers and the frameworks."""
 
-import hashlib
-import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from agentstate.errors import FormatError, InvalidValue
-from agentstate.formats.detect import decode_any
+from agentstate.errors import FormatError
+from agentstate.formats import pydantic_ai
+from agentstate.formats.detect import decode_any, is_message
 from agentstate.importing.documents import Document
-from agentstate.records.codec import encode_entry
+from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.paused import as_paused_run
+from agentstate.records.base import brief
 from agentstate.records.entries import Custom, SessionEntry
 
-_REQUEST_ENTRY = "imported_request"
 _HISTORY_KEYS = {"messages": "system", "input": "instructions"}  # Each with the key of its system prompt.
+_RESPONSE_KEYS = {"choices", "output"}
 
 
-class Transcript(NamedTuple):
-    """One conversation. `digest` is of its JSON values, so it is the same however the file was saved."""
-
-    format: str
-    entries: list[SessionEntry]
-    digest: str
-
-
-def find_transcripts(documents: list[Document]) -> list[Transcript]:
-    """One conversation for each list or request, or else a single one with a message in each value."""
+def find_transcripts(documents: list[Document]) -> Reading:
+    """One conversation for each list, request or record, or else a single one with a message in each value."""
     values = [document.value for document in documents]
     if values in ([], [[]]):
         raise FormatError("it holds no messages")
     if len(values) == 1:
         (value,) = values
-        if isinstance(value, list) and all(map(_is_conversation, value)):
-            return [_decode(each, f"item {number}: ") for number, each in enumerate(value, 1)]
-        return [_decode(value, "")]
-    if all(map(_is_conversation, values)):
-        return [_decode(value, f"line {line}: ") for value, line in documents]
+        if isinstance(value, list) and _are_conversations(value):
+            return _each({f"item {number}": [each] for number, each in enumerate(value, 1)})
+        return Reading([_decode(value)], [])
+    if _are_conversations(values):
+        places: dict[str, list[Any]] = {}
+        for value, line in documents:
+            places.setdefault(f"line {line}", []).append(value)
+        return _each(places)
     try:
-        return [_decode(values, "")]
+        return Reading([_decode(values)], [])
     except FormatError as error:
         raise FormatError(_with_line(str(error), documents)) from error
+
+
+def _each(places: dict[str, list[Any]]) -> Reading:
+    """Conversations stand alone, so a bad one is skipped, unless there is no good one."""
+    reading = Reading([], [])
+    for place, values in places.items():
+        for value in values:
+            try:
+                reading.sessions.append(_decode(value))
+            except FormatError as error:
+                reading.skipped.append(f"{place}: {error}")
+    if not reading.sessions:
+        raise FormatError(reading.skipped[0])
+    return reading
 
 
 def _with_line(problem: str, documents: list[Document]) -> str:
     """A decoder's complaint, with the line in place of the list index that means nothing in a file."""
     index = re.search(r"\bdata\[(\d+)\]", problem)
-    if index is None:
+    if index is None or int(index[1]) >= len(documents):
         return problem
     return f"line {documents[int(index[1])].line}: {problem.replace(index[0], 'message', 1)}"
 
 
-def _history_key(value: Any) -> str | None:
-    """Where a request keeps its conversation. None for anything but a request."""
-    if not isinstance(value, dict) or value.keys() & {"role", "type"}:
-        return None
-    return next((key for key in _HISTORY_KEYS if key in value), None)
-
-
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) or _history_key(value) is not None
-
-
-def _decode(value: Any, place: str) -> Transcript:
-    try:
-        format, messages = decode_any(value)
-    except FormatError as error:
-        raise FormatError(f"{place}{error}") from error
-    if not messages:
-        raise FormatError(f"{place}it holds no messages")
-    settings = _request_settings(value)
-    try:  # Now, so that a file with an entry past a limit leaves nothing in the store.
-        for number, entry in enumerate([*messages, *settings], 1):
-            encode_entry(entry, f"message {number}" if number <= len(messages) else "the request")
-    except InvalidValue as error:
-        raise FormatError(f"{place}{error}") from error
-    return Transcript(format, [*messages, *settings], _digest(value))
-
-
-def _request_settings(value: Any) -> list[SessionEntry]:
-    """What a request holds besides messages, such as the model and the tools."""
-    key = _history_key(value)
-    if key is None:
+def _history_keys(value: Any) -> list[str]:
+    """Where a request or a record keeps a conversation."""
+    if not isinstance(value, dict) or is_message(value):
         return []
-    settings = {name: item for name, item in value.items() if name not in (key, _HISTORY_KEYS[key])}
-    return [Custom(_REQUEST_ENTRY, settings)] if settings else []
+    if "messages" in value:
+        return ["messages"]
+    lists = [
+        key
+        for key, item in value.items()
+        if key not in _RESPONSE_KEYS and isinstance(item, list) and item and is_message(item[0])
+    ]
+    return ["input"] if "input" in lists or ("input" in value and not lists) else lists
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def _are_conversations(values: list[Any]) -> bool:
+    return not any(map(is_message, values)) and any(
+        isinstance(value, list) or _history_keys(value) for value in values
+    )
+
+
+def _decode(value: Any) -> Found:
+    keys = _history_keys(value)
+    if len(keys) > 1:
+        raise FormatError(f"it has messages under {' and '.join(map(brief, keys))}; keep one of them")
+    history, rest = value, {}
+    if keys:
+        (key,) = keys
+        name = key if key in _HISTORY_KEYS else "messages"
+        system = _HISTORY_KEYS[name]
+        history = {name: value[key], system: value.get(system)}
+        rest = {other: item for other, item in value.items() if other not in (key, system)}
+    format, messages = decode_any(history)
+    if not messages:
+        raise FormatError("it holds no messages")
+    if keys and format in ("langchain", "pydantic_ai") and system in value:
+        rest[system] = value[system]  # These formats have no system prompt outside their messages.
+    entries: list[SessionEntry] = [*messages, *([Custom("imported_request", rest)] if rest else [])]
+    if format == "pydantic_ai" and keys == ["messages"] and "conversation_id" in value:
+        entries = _conversation(value)
+    return Found(format, entries, digest_of(value))
+
+
+def _conversation(value: dict[str, Any]) -> list[SessionEntry]:
+    """A conversation of Pydantic AI, paused if it has calls that wait for approval."""
+    entries = pydantic_ai.decode_conversation(value)
+    match value:
+        case {"deferred_tool_requests": {"approvals": [_, *_]} as requests}:
+            approvals, external = (_call_ids(requests.get(key)) for key in ("approvals", "calls"))
+            return as_paused_run(entries, needs_approval=approvals, unknown=external)
+    return entries
+
+
+def _call_ids(calls: object) -> list[str]:
+    listed = calls if isinstance(calls, list) else []
+    return [str(call.get("tool_call_id")) for call in listed if isinstance(call, dict)]

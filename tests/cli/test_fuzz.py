@@ -13,6 +13,7 @@ from agentstate.importing import import_file
 from tests.formats.support import PNG, PNG_URL, chat_call
 from tests.formats.test_gestura import PAUSED
 from tests.formats.test_starweaver import HISTORY
+from tests.importing.test_frameworks import CLAUDE_CODE, CONVERSATION, LANGCHAIN, RUN_STATE
 
 pytestmark = pytest.mark.anyio
 
@@ -59,6 +60,11 @@ FILES = {
     "anthropic": {"system": "Be brief", "messages": ANTHROPIC},
     "lines": ANTHROPIC,
     "many": [CHAT, RESPONSES],
+    "records": [{"task": 1, "traj": CHAT}],
+    "langchain": LANGCHAIN,
+    "pydantic_ai": CONVERSATION,
+    "claude_code": CLAUDE_CODE,
+    "run state": RUN_STATE,
 }
 STATE = starweaver.encode_state(starweaver.decode_state({"agent_id": "main", "message_history": HISTORY}))
 DECODERS = {

@@ -6,7 +6,8 @@ import os
 import re
 
 from agentstate.backends import disk
-from agentstate.backends.base import key_digest
+from agentstate.backends.base import key_digest, not_a_store
+from agentstate.backends.jsonl.foreign import foreign_file
 
 SUFFIX = ".jsonl"
 
@@ -41,9 +42,19 @@ class Folder:
         self.path = path
         self.private = os.path.join(path, ".agentstate")
         self.files = functools.lru_cache(256)(functools.partial(Files, self))
+        self._is_checked = False
+
+    def check(self) -> None:
+        """Refuse a folder that holds other programs' transcripts, and was never written to as a store."""
+        if not self._is_checked:
+            if not os.path.isdir(os.path.join(self.private, "locks")) and (file := foreign_file(self.path)):
+                name = os.path.relpath(file, self.path)
+                raise not_a_store(self.path, f"is no store, but a folder with transcripts such as {name}")
+            self._is_checked = True
 
     def holder_prefix(self) -> str:
         """Where the lock files of live runs are."""
+        self.check()
         return os.path.join(self.private, "holders", "")
 
     def create(self) -> None:

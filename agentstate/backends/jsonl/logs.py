@@ -47,6 +47,7 @@ class Logs:
 
     def write(self, files: Files, step: Callable[[LogFile | None], T]) -> T:
         """Run a step on a session's log, or on None if there is none, with other writers locked out."""
+        self._folder.check()
         try:
             lock = self._lock(files)
             try:
@@ -192,6 +193,7 @@ class Logs:
 
     def read(self, files: Files, selection: Selection, sink: Sink) -> SessionMeta:
         """Read as of the last commit."""
+        self._folder.check()
 
         def step(log: LogFile | None) -> SessionMeta:
             if log is None:
@@ -237,6 +239,7 @@ class Logs:
 
     def list(self, options: ListOptions) -> Listing:
         """Reads each file's description and last seal, and nothing between them."""
+        self._folder.check()
         with disk.translating("list", self._folder.path):
             try:
                 names = os.listdir(self._folder.path)
@@ -254,6 +257,7 @@ class Logs:
 
     def describe(self, name: str) -> SessionMeta | None:
         """The description in the log with a file name, or None if there is no such file."""
+        self._folder.check()
         path = os.path.join(self._folder.path, name)
         with disk.translating("read", path):
             return self._with_log(path, None, os.O_RDONLY, self._describe)

@@ -37,6 +37,7 @@ class JsonlRecovery(Recovery):
         return await self._workers.run(self._sessions)
 
     def _sessions(self) -> tuple[list[str], list[Fault]]:
+        self._folder.check()
         ids, faults, names = [], [], []
         with disk.translating("list", self._folder.path), contextlib.suppress(FileNotFoundError):
             names = sorted(filter(is_log, os.listdir(self._folder.path)))
@@ -63,6 +64,7 @@ class JsonlRecovery(Recovery):
         return await self._workers.run(partial(self._scan, self._folder.files(id), sink))
 
     def _scan(self, files: Files, sink: Sink) -> Scan:
+        self._folder.check()
         with disk.translating("read", files.log):
             try:
                 log = _open(files)

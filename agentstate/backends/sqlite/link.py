@@ -122,6 +122,7 @@ class Database:
                 schema.create_file(path)
             elif not os.path.exists(path):
                 raise NoDatabase
+            schema.refuse_foreign_with_wal(path)
             uri = f"{Path(path).as_uri()}?mode=rw"
             db = sqlite3.connect(uri, _SQLITE_WAIT, isolation_level=None, check_same_thread=False, uri=True)
         try:

@@ -1,12 +1,14 @@
 """Opening a database: its settings, its tables, and the refusal of one that is not ours."""
 
+import contextlib
 import os
 import sqlite3
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 from agentstate.backends import disk
-from agentstate.backends.base import FORMAT_VERSION, newer_format
+from agentstate.backends.base import FORMAT_VERSION, newer_format, not_a_store
 from agentstate.errors import StorageError
 
 APPLICATION_ID = 0x41475354  # "AGST"
@@ -77,8 +79,24 @@ def has_tables(db: sqlite3.Connection, path: str) -> bool:
             raise newer_format(path, version)
         return True
     if application or objects:
-        raise StorageError(f"{path} is another program's database, so it was left as it is")
+        raise not_a_store(path, "is another program's database")
     return False
+
+
+def refuse_foreign_with_wal(path: str) -> None:
+    """Look without the right to write: closing an ordinary connection would merge a WAL into its database."""
+    if os.path.exists(os.path.realpath(path) + "-wal"):
+        # The first way touches no side file, but does not see tables that are only in the WAL.
+        for way in ("immutable=1", "mode=ro"):
+            uri = f"{Path(path).as_uri()}?{way}"
+            with (
+                contextlib.suppress(sqlite3.Error),
+                contextlib.closing(sqlite3.connect(uri, 0, uri=True)) as db,
+            ):
+                if db.execute("PRAGMA application_id").fetchone() == (APPLICATION_ID,) or has_tables(
+                    db, path
+                ):
+                    return
 
 
 def prepare_to_write(db: sqlite3.Connection, settings: Settings) -> None:

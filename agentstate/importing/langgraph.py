@@ -1,0 +1,132 @@
+"""The files of LangGraph's `SqliteSaver`: the conversation and the state at each tip of each thread."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from agentstate.errors import FormatError
+from agentstate.formats import langchain
+from agentstate.importing.databases import Tables, moment
+from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.langgraph_values import is_message, load, merged, plain
+from agentstate.importing.paused import as_paused_run
+from agentstate.records.base import brief
+from agentstate.records.entries import Custom, Message, SessionEntry
+from agentstate.records.meta import SessionMeta
+
+_COLUMNS = {"thread_id", "checkpoint_ns", "checkpoint_id", "parent_checkpoint_id"}
+_INTERNAL = ("__", "branch:", "start:", "join:")
+
+
+def read_database(db: sqlite3.Connection, tables: Tables) -> Iterator[Reading]:
+    """A reading of each thread. Its newest tip comes first, and is the parent of the others."""
+    if not tables.get("checkpoints", set()) >= _COLUMNS:
+        return
+    order = "task_path, task_id, idx" if "task_path" in tables.get("writes", ()) else "task_id, idx"
+    for (id,) in db.execute("SELECT DISTINCT thread_id FROM checkpoints").fetchall():
+        yield _Thread(db, id, order).read()
+
+
+class _Thread:
+    def __init__(self, db: sqlite3.Connection, id: str, write_order: str) -> None:
+        self._db, self._id, self._write_order = db, id, write_order
+        self._skipped: list[str] = []
+        query = "SELECT checkpoint_id, parent_checkpoint_id FROM checkpoints WHERE thread_id = ? AND checkpoint_ns = ''"
+        self._parents: dict[str, str | None] = dict(db.execute(query, [id]))
+
+    def read(self) -> Reading:
+        sessions = []
+        tips = sorted(self._parents.keys() - set(self._parents.values()), key=str, reverse=True)
+        for tip in tips:
+            name = str(self._id)
+            meta = SessionMeta(name) if tip == tips[0] else SessionMeta(f"{name}-fork", parent_id=name)
+            try:
+                sessions.append(self._at(tip, meta))
+            except FormatError as error:
+                self._skip(f"checkpoint {tip}: {error}")
+        query = "SELECT count(*) FROM checkpoints WHERE thread_id = ? AND checkpoint_ns != ''"
+        if inner := self._db.execute(query, [self._id]).fetchone()[0]:
+            self._skip(f"the {inner} checkpoints of its subgraphs were skipped")
+        return Reading(sessions, self._skipped)
+
+    def _skip(self, note: str) -> None:
+        self._skipped.append(f"thread {brief(self._id)}: {note}")
+
+    def _rows(self, columns: str, table: str, checkpoint: str, order: str = "1") -> list[Any]:
+        where = "thread_id = ? AND checkpoint_ns = '' AND checkpoint_id = ?"
+        query = f"SELECT {columns} FROM {table} WHERE {where} ORDER BY {order}"
+        return self._db.execute(query, [self._id, checkpoint]).fetchall()
+
+    def _checkpoint(self, id: str) -> dict[str, Any]:
+        rows = self._rows("type, checkpoint", "checkpoints", id)
+        checkpoint = load(*rows[0]) if rows else None
+        if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("channel_values"), dict):
+            raise FormatError("it has no channel values")
+        return checkpoint
+
+    def _writes(self, id: str, channel: str) -> list[Any]:
+        rows = self._rows("channel, type, value", "writes", id, self._write_order)
+        return [load(kind, data) for name, kind, data in rows if name == channel]
+
+    def _messages(self, tip: str, channel: str) -> list[dict[str, Any]]:
+        """A delta channel has a value only now and then, and is rebuilt from the writes since."""
+        updates: list[Any] = []
+        id: str | None = tip
+        for _ in self._parents:  # Parents that form a loop end here too.
+            if id is None or id not in self._parents:
+                break
+            updates += reversed(self._writes(id, channel))
+            if channel in (values := self._checkpoint(id)["channel_values"]):
+                updates.append(values[channel])
+                break
+            id = self._parents[id]
+        messages: list[dict[str, Any]] = []
+        for update in reversed(updates):
+            messages = merged(messages, update)
+        return messages
+
+    def _at(self, tip: str, meta: SessionMeta) -> Found:
+        checkpoint = self._checkpoint(tip)
+        values = {
+            str(name): value
+            for name, value in checkpoint["channel_values"].items()
+            if not str(name).startswith(_INTERNAL)
+        }
+        lists = [
+            name for name, each in values.items() if isinstance(each, list) and any(map(is_message, each))
+        ]
+        channel = lists[0] if lists and "messages" not in values else "messages"
+        raw = self._messages(tip, channel)
+        for name in sorted(self._delta_channels(tip) - values.keys() - {channel}):
+            self._skip(f"the delta channel {brief(name)} was skipped, since only its reducer can rebuild it")
+        state = plain({name: value for name, value in values.items() if name != channel})
+        writes = plain(self._writes(tip, "__interrupt__"))
+        interrupts = [each for write in writes for each in (write if isinstance(write, list) else [write])]
+        messages = langchain.decode(raw)
+        entries: list[SessionEntry] = [*messages]
+        if state or interrupts:
+            entries.insert(0, Custom("imported_graph_state", {"values": state, "interrupts": interrupts}))
+        if time := moment(checkpoint.get("ts")):
+            meta.created_at = meta.updated_at = time
+            for entry in entries:
+                entry.timestamp = time
+        if waiting := _waiting_calls(messages, interrupts):
+            entries = as_paused_run(entries, needs_approval=waiting)
+        return Found("langgraph", entries, digest_of([meta.id, raw, state, interrupts]), meta)
+
+    def _delta_channels(self, tip: str) -> set[str]:
+        ((metadata,),) = self._rows("metadata", "checkpoints", tip)
+        match load("json", metadata or b"{}"):
+            case {"counters_since_delta_snapshot": dict(counters)}:
+                return set(counters)
+        return set()
+
+
+def _waiting_calls(messages: list[Message], interrupts: list[Any]) -> list[str]:
+    """The last calls of the tools that `HumanInTheLoopMiddleware` asks about. It does not give their ids."""
+    asked = []
+    for interrupt in interrupts:
+        match interrupt:
+            case {"value": {"action_requests": list(requests)}}:
+                asked += [request.get("name") for request in requests if isinstance(request, dict)]
+    return [call.id for message in messages[-1:] for call in message.tool_calls if call.name in asked]
