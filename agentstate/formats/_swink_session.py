@@ -61,7 +61,7 @@ def read(text: str) -> Session:
     if meta.version != 1:
         raise _UnsupportedVersion(f"unsupported version {meta.version} of a Swink session: only 1 is known")
     states = [at for at, entry in kept if isinstance(entry, State) and entry.key == "default"]
-    notes.update(dict.fromkeys(states[1:], f"only the state on line {states[0]} counts"))
+    notes.update(dict.fromkeys(states[1:], "only the first state of a file counts"))
     entries = [entry for at, entry in kept if at not in notes]
     _aim_labels(entries)
     return Session(meta, entries, [f"line {at}: skipped: {notes[at]}" for at in sorted(notes)])
