@@ -30,6 +30,8 @@ def read(text: str) -> Session:
     lines = [(at, line) for at, line in enumerate(stripped, 1) if line]
     if not lines:
         raise FormatError("the Swink session is empty: it has no header")
+    if lines[0][1].startswith("["):
+        raise FormatError("this is a JSON list, and a Swink session has one record a line: try `jq -c .[]`")
     try:
         meta = _read_meta(_parse(lines[0][1]), "header")
     except FormatError as error:

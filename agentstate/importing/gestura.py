@@ -19,7 +19,7 @@ def read(path: Path, text: str) -> Reading | None:
     first = first_object(text, "original_input", "last_active")
     if "original_input" in first and first.keys() & {"partial_content", "paused_at"}:
         return read_each(text, _state)
-    if {"last_active", "title"} <= first.keys() and "messages" not in first:
+    if "last_active" in first and first.keys() & {"title", "state"} and "messages" not in first:
         return read_each(text, _session)
     return None
 

@@ -17,6 +17,7 @@ from agentstate.records.resumable import NEVER_WRITTEN, ResumableState
 from agentstate.snapshots import resumable_fields
 
 _FORMAT = "starweaver"
+_FOREIGN = {"messages", "input", "message", "content"}
 _LEDGER = "usage_snapshot_entries"
 
 
@@ -26,7 +27,7 @@ def read(path: Path, text: str) -> Reading | None:
     is_named = str(first.get("schema", first.get("format"))).startswith("starweaver.")
     # A bare state has no marker, and many logs have an `agent_id`, so most of its keys must be a state's.
     known = first.keys() & ResumableState.__struct_fields__
-    is_bare = "agent_id" in first and 2 * len(known) > len(first) and not first.keys() & {"messages", "input"}
+    is_bare = "agent_id" in first and 2 * len(known) > len(first) and not first.keys() & _FOREIGN
     return read_each(text, _sessions) if is_named or is_bare else None
 
 

@@ -47,8 +47,8 @@ def read_torn(path: Path) -> Reading | None:
 
 def _is_header(raw: Json) -> bool:
     return (
-        {"id", "created_at", "updated_at"} <= raw.keys()
-        and bool(raw.keys() & {"title", "message_count"})
+        {"created_at", "updated_at"} <= raw.keys()
+        and bool(raw.keys() & {"title", "sequence", "message_count"})
         and not any(isinstance(value, list | dict) for value in raw.values())
     )
 

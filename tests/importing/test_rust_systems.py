@@ -87,7 +87,7 @@ async def test_a_swink_interrupt_joins_its_session_once(store, tmp_path):
     paused = await session.paused()
     assert (paused.system_prompt, paused.model_snapshot.model) == ("Take care.", "m")
     assert await statuses(session) == dict.fromkeys("bcd", "unknown")
-    assert len((await store.load_interrupt("s")).context_snapshot) == 3
+    assert len((await session.load_interrupt()).context_snapshot) == 3
     assert await finish(session) == []
 
     write(tmp_path / "in/s.interrupt.json", interrupt | {"interrupted_at": 1})
