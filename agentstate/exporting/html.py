@@ -17,12 +17,13 @@ from agentstate.exporting.page_items import ToolUse, Turn, visible
 from agentstate.exporting.page_outline import Outline
 from agentstate.records.json_text import well_formed
 from agentstate.records.meta import SessionMeta
-from agentstate.records.parts import Media
+from agentstate.records.parts import Media, ToolResult
 from agentstate.session import Session
 
 _RASTER = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[a-z0-9+/=\r\n]+", re.IGNORECASE | re.ASCII)
-_STYLED = re.compile(
-    r"(?P<fence>^```(?s:.*?)(?:^```|\Z))|(?P<code>`[^`\n]+`)|(?P<strong>\*\*[^*\n]+\*\*|^#{1,6} .+)",
+_STYLED = re.compile(  # Each match has one named group. The rest of it is Markdown's marks.
+    r"^```[^\n]*\n(?P<fence>(?s:.*?))(?:^```$\n?|\Z)"
+    r"|`(?P<code>[^`\n]+)`|\*\*(?P<strong>[^*\n]+)\*\*|^#{1,6} (?P<heading>.+)",
     re.MULTILINE,
 )
 _LONG_TEXT = 200_000  # Past this, styling and indenting cost more memory than they give pleasure.
@@ -53,7 +54,18 @@ def _macros(template: str) -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = [_asset, _digest, _link, _image_source, _spans, _preview, _indented, _kind, _brief_arguments]
+    helpers = [
+        _asset,
+        _digest,
+        _link,
+        _image_source,
+        _spans,
+        _preview,
+        _indented,
+        _gist,
+        _kind,
+        _brief_arguments,
+    ]
     helpers += [
         page_items.as_json,
         page_items.count,
@@ -90,7 +102,10 @@ def _spans(text: str) -> Iterator[tuple[str | None, str]]:
     done = 0
     for found in _STYLED.finditer(text, 0, _LONG_TEXT):
         yield None, text[done : found.start()]
-        yield found.lastgroup, found[0]
+        start, end = found.span(found.lastindex or 0)
+        yield "mark", text[found.start() : start]
+        yield found.lastgroup, text[start:end]
+        yield "mark", text[end : found.end()]
         done = found.end()
     yield None, text[done:]
 
@@ -107,6 +122,11 @@ def _indented(text: str) -> str:
         except (ValueError, RecursionError):
             return text
     return text
+
+
+def _gist(result: ToolResult) -> str:
+    media = [page_items.describe(part) for part in result.parts if isinstance(part, Media)]
+    return _preview(result.text or ", ".join(media))
 
 
 def _kind(block: object) -> str:

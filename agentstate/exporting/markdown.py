@@ -1,4 +1,4 @@
-"""A session as Markdown, in which transcript text cannot become HTML, a link, an image or a heading."""
+"""A session as Markdown, in which transcript text cannot become HTML, an image or a heading."""
 
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -22,6 +22,10 @@ _MARKUP = re.compile(r"[\\`*\[\]#|~$]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _UNDERLINE = re.compile(r"^(?==|-(?! \w))")
 _CODE = re.compile(r"^```([\w+-]*)\n(.*?)(?:^```$|\Z)", re.MULTILINE | re.DOTALL)
+# Only known names are passed on, since viewers draw or run the blocks of some others.
+_LANGUAGE = re.compile(
+    "bash|c|cpp|css|diff|go|java|javascript|js|json|py|python|rust|sh|sql|toml|ts|typescript|yaml"
+)
 
 
 async def session_page(session: Session) -> AsyncIterator[str]:
@@ -86,7 +90,7 @@ def _prose(text: str) -> Iterator[str]:
     text, done = re.sub(r"\r\n?", "\n", text), 0
     for code in _CODE.finditer(text):
         yield _quoted(text[done : code.start()])
-        yield _fenced(code[2].removesuffix("\n"), code[1])
+        yield _fenced(code[2].removesuffix("\n"), code[1] if _LANGUAGE.fullmatch(code[1]) else "")
         done = code.end()
     yield _quoted(text[done:])
 

@@ -1,6 +1,7 @@
 """A log as the turns and notes of a page, in bounded memory."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -104,6 +105,8 @@ class _Window:
         self._said: list[Message] = []
         self._calls: dict[tuple[int, int], ToolUse] = {}
         self._results: list[tuple[Turn, ToolUse, ToolResult]] = []
+        self._awaited = Counter[str]()
+        self._in_run = False
         self._chunks: list[StreamChunk] = []
         self._drafts: list[Turn] = []
 
@@ -141,14 +144,16 @@ class _Window:
         self._draft()
         for use in self._calls.values():
             use.interrupt()
-        if not leaves_run_open(entry):
+        was_in_run, self._in_run = self._in_run, bool(leaves_run_open(entry))
+        if not self._in_run:
             self._drafts = []
-        if isinstance(entry, Rewind):
+        if self._in_run != was_in_run or isinstance(entry, Rewind):
             self._pair()
 
     def _add_message(self, message: Message) -> None:
         from_model = message.role == "assistant"
-        if self._results if from_model else not message.tool_results:
+        ends_exchange = bool(self._results) if from_model else not message.tool_results
+        if ends_exchange and not self._in_run:  # In a run, a call stays open whatever is said meanwhile.
             self._pair()
         turn = Turn(message, [], self._hindsight.marks(message))
         if from_model:
@@ -162,16 +167,18 @@ class _Window:
                     Call(part, position, index, 0, "", message.timestamp)
                 )
                 turn.blocks.append(use)
+                self._awaited[part.id] += 1
                 index += 1
             elif isinstance(part, ToolResult):
                 turn.blocks.append(use := ToolUse(None, part))
                 self._results.append((turn, use, part))
+                self._awaited[part.call_id] -= 1
             else:
                 turn.blocks.append(part)
         if index:
             self._said.append(message)
         self._held.append(turn)
-        if len(self._results) >= len(self._calls):
+        if not any(number > 0 for number in self._awaited.values()):
             self._pair()
 
     def _pair(self) -> None:
@@ -189,6 +196,7 @@ class _Window:
         if emptied:
             self._held = [item for item in self._held if item not in emptied]
         self._said, self._calls, self._results = [], {}, []
+        self._awaited.clear()
 
     def _draft(self) -> None:
         """Make a turn of the chunks that no message has followed."""

@@ -1,0 +1,185 @@
+import re
+import tracemalloc
+from contextlib import suppress
+
+import pytest
+
+from agentstate import Message, RunPaused, SessionMeta
+from agentstate.exporting import html
+from agentstate.records.entries import Compaction, Custom, Label, Rewind, State, Usage
+from agentstate.records.parts import Image, ToolCall, ToolResult
+from agentstate.records.recovery import Lost
+from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep
+from tests.exporting.page_samples import PIXEL, joined, session_of
+
+pytestmark = pytest.mark.anyio
+
+
+async def body(session):
+    page = await joined(html.session_page(session))
+    return page[page.index("<main>") : page.index("<script>")]
+
+
+async def shown(*entries):
+    return await body(await session_of(*entries))
+
+
+def tools(page):
+    return [
+        " ".join(re.sub("<.*?>", " ", each).split())
+        for each in re.findall(r'(?s)<section class="tool".*?</section>', page)
+    ]
+
+
+def marked(page, mark):
+    return [int(each) for each in re.findall(rf'class="item [^"]*\b{mark}" id="p(\d+)"', page)]
+
+
+async def test_results_stand_beside_their_calls_when_ids_repeat(store):
+    session = store.session("s")
+    await session.append(
+        Message.assistant(ToolCall("c", "first"), ToolCall("c", "second"), ToolCall("d", "third")),
+        Message.tool("nobody", "stray"),
+        Message.tool("d", "three", is_error=True),
+        Message.tool("c", "one"),
+        Message.tool("c", "two"),
+        Message.assistant(ToolCall("c", "fourth")),
+        Message.user("Never mind"),
+        Message.assistant(ToolCall("c", "fifth")),
+        Message.user(ToolResult("c", "five"), "And a word"),
+    )
+    page = await body(session)
+    assert tools(page) == [
+        "first No arguments Result one one",
+        "second No arguments Result two two",
+        "third error No arguments Result three three",
+        "Result of nobody stray stray",
+        "fourth no result No arguments",
+        "fifth No arguments Result five five",
+    ]
+    assert "And a word" in page
+
+
+@pytest.mark.parametrize(
+    ("decision", "said"), [("approve", "Approved by desk"), ("reject", "Rejected by desk")]
+)
+async def test_a_pause_and_its_decision(decision, said):
+    session = await session_of()
+
+    async def work(run):
+        for call in await run.open_calls():
+            await run.call_tool(call, lambda: "refunded", needs_approval=True)
+
+    with suppress(RunPaused):
+        async with session.run("Refund") as run:
+            await run.add(Message.assistant(ToolCall("c", "refund")))
+            await work(run)
+    page = await body(session)
+    assert "needs approval" in page
+    assert "Run paused" in page
+    await session.append(Message.user("Any news?"))
+    await getattr(session, decision)("c", by="desk")
+    async with session.resume() as run:
+        await work(run)
+    (tool,) = tools(await body(session))
+    assert said in tool
+    assert ("refunded" in tool) == (decision == "approve")
+    assert "needs approval" not in tool
+
+
+async def test_an_unknown_outcome_stays_on_record_once_settled():
+    died = [RunMark("started", "r", 0), Message.assistant(ToolCall("c", "pay")), ToolStep("started", 1)]
+    assert tools(await shown(*died)) == ["pay outcome unknown No arguments"]
+    settled = [RunMark("resumed", "r", 0), ToolStep("finished", 1, by="desk"), Message.tool("c", "paid")]
+    assert "outcome unknown → Settled by desk" in await shown(*died, *settled)
+
+
+@pytest.mark.parametrize("ending", ["none", "abandon", "same reply", "other reply", "streamed reply"])
+async def test_text_streamed_before_a_pause_shows_once(ending):
+    session = await session_of()
+    with suppress(ConnectionError):
+        async with session.run("Go") as run:
+            await run.stream_text("Half a thought")
+            raise ConnectionError
+    if ending == "abandon":
+        await session.abandon()
+    elif ending != "none":
+        async with session.resume() as run:
+            reply = "Half a thought. Anew" if ending == "same reply" else "Anew"
+            await run.stream_text(reply)
+            if ending != "streamed reply":
+                await run.add(Message.assistant(reply))
+    page = await body(session)
+    assert page.count("Half a thought") == 1
+    assert page.count("Anew") == ending.count("reply")
+
+
+async def test_chunks_at_the_end_of_the_log_are_joined():
+    assert "Hello" in await shown(RunMark("started", "r", 0), StreamChunk("Hel"), StreamChunk("lo"))
+
+
+async def test_rewound_turns_are_marked_and_an_undone_rewind_marks_nothing():
+    said = [Message.user("a"), Message.user("b"), Message.user("c"), Rewind(1), Message.user("d")]
+    assert marked(await shown(*said), "rewound") == [1, 2]
+    assert marked(await shown(*said, Rewind(3)), "rewound") == [3, 4]
+    assert marked(await shown(*said, Rewind(4)), "rewound") == [1, 2, 4]
+
+
+async def test_only_the_compaction_in_force_marks_turns():
+    said = [
+        *(Message.user(text) for text in "abcd"),
+        Compaction("Short", 0, 3, kept=[1]),
+        Compaction("", 0, 4),
+    ]
+    page = await shown(*said, Rewind(5))
+    assert marked(page, "compacted") == [0, 2]
+    assert "covers #0 to #2 · 1 message kept" in page
+    assert "Short" in page
+
+
+async def test_notes_show_and_bookkeeping_does_not():
+    page = await shown(
+        Lost(),
+        Label("Look here", 0),
+        Checkpoint("before-pay"),
+        State({"step": 41}, "plan"),
+        Custom("agentstate.own", "internal"),
+        State("internal", "agentstate.own"),
+    )
+    assert all(text in page for text in ("Lost entry", "Look here", "before-pay", "41"))
+    assert "internal" not in page
+
+
+async def test_tokens_by_turn_and_in_all():
+    page = await shown(*[Message.assistant("Hi", usage=Usage(1200, 30, 5), cost=0.25)] * 2)
+    assert page.count("1,200 tokens in · 30 out · 5 from cache") == 2
+    assert "2 messages · 2,400 tokens in · 60 out · 10 from cache · cost 0.5000" in page
+
+
+async def test_only_raster_bytes_become_images():
+    source = f"data:image/png;base64,{PIXEL}"
+    safe = Image(data=PIXEL, media_type="image/png"), Image(url=source)
+    page = await shown(
+        Message.user(*safe, Image(data=PIXEL, media_type="image/svg+xml"), Image(url="cat.png"))
+    )
+    assert re.findall('<img src="(.*?)"', page) == [source, source]
+    assert "Image · cat.png" in page
+
+
+def test_a_file_name_is_only_ever_a_relative_link():
+    page = html.index_page([(SessionMeta("a"), "javascript:x"), (SessionMeta("b"), "50% #1.html")])
+    assert re.findall('<a [^>]*href="(.*?)"', page) == ["javascript%3Ax", "50%25%20%231.html"]
+
+
+async def test_memory_is_bounded_even_behind_a_call_that_is_never_answered():
+    session = await session_of(Message.assistant(ToolCall("c", "wait")))
+    for _ in range(50):
+        await session.append(*[Message.assistant("x" * 250_000)] * 4)
+    tracemalloc.start()
+    try:
+        size = sum([len(piece) async for piece in html.session_page(session)])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert size > 50_000_000
+    assert peak < size, "holding every message back would take at least the size of the page"
