@@ -15,9 +15,10 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from agentstate import Message, SessionStore, Text, ToolCall, Usage, connect
+from agentstate.exporting import export_file
 
 _NAMES = {"jsonl": "sessions", "sqlite": "agents.db"}
 _CALLS: dict[str, Callable[[SessionStore], Awaitable[object]]] = {
@@ -55,7 +56,10 @@ async def _fill_long(location: Path, count: int) -> None:
 async def _peak(step: str, location: Path, target: Path, count: int) -> str:
     started = time.perf_counter()
     async with connect(location) as store, connect(target) as other:
-        if step == "iterate":
+        if step.startswith("export"):
+            file = location.with_name("export")
+            (await export_file(store.session("s"), file, cast(Any, step.split()[-1]))).unlink()
+        elif step == "iterate":
             seen = 0
             async for _ in store.session("s").iterate():
                 seen += 1
@@ -99,7 +103,7 @@ def _memory(folder: Path, megabytes: int, size: int) -> None:
         place = folder / backend
         place.mkdir()
         _apart(_fill_huge, place / name, count, size)
-        for step in ("iterate", f"copy to {other}", "verify"):
+        for step in ("iterate", "export as agentstate", "export as html", f"copy to {other}", "verify"):
             print(
                 f"  {backend} {step}: {_apart(_peak, step, place / name, place / _NAMES[other], count)}",
                 flush=True,

@@ -12,8 +12,9 @@ import types
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-from agentstate.cli.app import COMMANDS
+from agentstate.cli.app import COMMANDS, _app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -83,7 +84,7 @@ def test_a_wrong_example_is_noticed(tmp_path, comment, code, error):
 def test_each_command_and_option_is_documented(name):
     manual = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
     assert f"## `agentstate {name}`" in manual
-    usage = subprocess.check_output([sys.executable, "-m", "agentstate.cli", name, "--help"], text=True)
+    usage = CliRunner().invoke(_app(), [name, "--help"]).output
     options = set(re.findall(r"--[a-z-]+", usage)) - {"--help"}
     assert "--store" in options
     assert {option for option in options if f"`{option}" not in manual} == set()

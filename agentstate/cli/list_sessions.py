@@ -22,10 +22,15 @@ async def list_sessions(
     if as_json:
         output.as_json(metas)
     elif metas:
-        output.table(["ID", "UPDATED", "ENTRIES", "OWNER", "TITLE"], [_row(meta) for meta in metas])
+        print_sessions(metas)
     elif not errors:
         output.line("No sessions." if owner is None else f"No sessions of the owner {owner!r}.", stderr=True)
     output.fail_with(errors)
+
+
+def print_sessions(metas: list[SessionMeta]) -> None:
+    """A table of sessions."""
+    output.table(["ID", "UPDATED", "ENTRIES", "OWNER", "TITLE"], [_row(meta) for meta in metas])
 
 
 def _row(meta: SessionMeta) -> list[str]:

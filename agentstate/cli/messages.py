@@ -1,15 +1,41 @@
-"""How a message looks in a terminal."""
+"""How an entry looks in a terminal."""
 
 import json
 from collections.abc import Iterable, Iterator
 
-from agentstate import File, Image, Message, Part, RedactedThinking, Text, Thinking, ToolCall, ToolResult
+import msgspec
+
+from agentstate import (
+    File,
+    Image,
+    Message,
+    Part,
+    RedactedThinking,
+    SessionEntry,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+)
 from agentstate.cli import output
 
 _ROLE_COLOURS = {"system": "magenta", "user": "green", "assistant": "cyan", "tool": "yellow"}
+_NOT_SHOWN = ("type", "timestamp", "position")
+_LINE_LENGTH = 200
 _INDENT = "  "
 
 _Lines = Iterator[list[output.Span]]
+
+
+def print_entry(entry: SessionEntry) -> None:
+    """A message in full, and any other entry on one line."""
+    if isinstance(entry, Message):
+        print_message(entry)
+        return
+    fields = {name: value for name, value in msgspec.to_builtins(entry).items() if name not in _NOT_SHOWN}
+    text = json.dumps(fields, ensure_ascii=False)
+    cut = text if len(text) <= _LINE_LENGTH else text[:_LINE_LENGTH] + "…"
+    output.line((f"[{entry.position}] ", "dim"), (entry.entry_type, "blue"), (f" {cut}", "dim"))
 
 
 def print_message(message: Message) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import signal
+import sys
 from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -15,11 +17,14 @@ from agentstate import (
     InvalidValue,
     LoadOptions,
     PostgresSessionStore,
+    Session,
     SessionNotFound,
     SessionStore,
+    VersionError,
     connect,
     now_utc,
 )
+from agentstate.cli import output
 
 _SHOWN_MATCHES = 5
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -35,6 +40,7 @@ StoreOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value, for scripts.")]
 OwnerOption = Annotated[str | None, typer.Option(help="Only this owner's sessions.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="An id, or the start of one.")]
 
 
@@ -66,6 +72,30 @@ async def existing_store(location: str | None) -> AsyncIterator[SessionStore]:
         yield store
 
 
+@contextlib.asynccontextmanager
+async def existing_session(location: str | None, prefix: str) -> AsyncIterator[Session]:
+    """The session that a command names."""
+    async with existing_store(location) as store:
+        yield store.session(await resolve_id(store, prefix))
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Go on only with `--yes`, or a yes from the terminal."""
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InvalidValue(f"nothing was done, since there is no terminal to ask on: {question} Pass --yes")
+    print(output.printable(question), end=" [y/N] ", file=sys.stderr, flush=True)
+    # asyncio's handler would put off a Ctrl-C until after the answer.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        answer = sys.stdin.readline()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidValue("nothing was done")
+
+
 def _no_store(place: object, missing: str) -> InvalidValue:
     return InvalidValue(
         f"there is no store at {place}: {missing} does not exist; check --store or AGENTSTATE_STORE"
@@ -78,6 +108,8 @@ async def resolve_id(store: SessionStore, prefix: str) -> str:
         await store.load(prefix, LoadOptions(last_n_entries=0))
     except SessionNotFound:
         pass
+    except (CorruptSession, VersionError):
+        return prefix  # It is there, and can at least be deleted.
     else:
         return prefix
     errors: list[AgentStateError] = []

@@ -1,12 +1,13 @@
 """All printing. Whatever passes through here is shown as text, and cannot drive the terminal."""
 
+import asyncio
 import functools
 import io
 import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from datetime import datetime
 
 import msgspec
@@ -98,6 +99,37 @@ def as_json(value: object) -> None:
         print(json.dumps(msgspec.to_builtins(value)), file=console(False).file, flush=True)
     except BrokenPipeError:
         console(False).on_broken_pipe()
+
+
+def result(value: object, text: str, for_scripts: bool) -> None:
+    """Print what a command did, as JSON or as a line."""
+    if for_scripts:
+        as_json(value)
+    else:
+        line(text)
+
+
+async def stream(text: AsyncIterator[str]) -> None:
+    """Print a document: as UTF-8 to a file or a pipe, whatever the locale, and made safe on a terminal."""
+    on_terminal = sys.stdout.isatty()
+    try:
+        async for piece in text:
+            if on_terminal:
+                sys.stdout.write("\n".join(map(printable, piece.split("\n"))))
+            else:
+                sys.stdout.buffer.write(piece.encode())
+        sys.stdout.flush()
+    except BrokenPipeError:
+        console(False).on_broken_pipe()
+
+
+async def until_closed(work: Awaitable[None]) -> None:
+    """Await work that prints for ever, until nobody reads what it prints."""
+    task = asyncio.ensure_future(work)
+    while not task.done() and not console(False).quiet:
+        await asyncio.wait([task], timeout=0.1)
+    if not task.cancel():
+        task.result()
 
 
 def when(moment: datetime) -> str:

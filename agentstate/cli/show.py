@@ -6,7 +6,7 @@ import typer
 
 from agentstate.cli import output
 from agentstate.cli.messages import print_message
-from agentstate.cli.options import JsonOption, SessionArgument, StoreOption, existing_store, resolve_id
+from agentstate.cli.options import JsonOption, SessionArgument, StoreOption, existing_session
 
 
 async def show(
@@ -16,8 +16,7 @@ async def show(
     as_json: JsonOption = False,
 ) -> None:
     """Print a session's messages."""
-    async with existing_store(location) as store:
-        session = store.session(await resolve_id(store, prefix))
+    async with existing_session(location, prefix) as session:
         meta, messages = await session.meta(), await session.messages(last)
     if as_json:
         output.as_json({"meta": meta, "messages": messages})

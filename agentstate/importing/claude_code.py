@@ -33,11 +33,13 @@ def read(text: str) -> Reading | None:
     lines = []
     for number, value in numbered:
         try:
-            claude_code.decode([value])
+            (entry,) = claude_code.decode([value])
         except FormatError as error:
             skipped.append(f"line {number}: {str(error).replace('data[0]', 'the line', 1)}")
         else:
             lines.append(value)
+            if value["type"] in ("user", "assistant") and not isinstance(entry, Message):
+                skipped.append(f"line {number}: its message cannot be read, so it is kept as a Custom entry")
     entries = claude_code.decode(lines)
     meta = SessionMeta("", _title(lines))
     if times := [entry.timestamp for entry in entries if isinstance(entry, Message)]:

@@ -60,6 +60,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _is_open_last_line(text: str, start: int) -> bool:
     last = text[start:].rstrip()
+    if re.search(r",\s*[}\]]$", last[-20:]):
+        return False  # A trailing comma is a slip of the hand, not a cut.
     return last[0] in "{[" and "\n" not in last and not (text.endswith("\n") and last[-1] in "}]")
 
 

@@ -10,12 +10,12 @@ import anyio.to_thread
 import msgspec
 
 from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict
+from agentstate.importing import native
 from agentstate.importing.folders import candidates
 from agentstate.importing.found import Found
 from agentstate.importing.sources import read_source
 from agentstate.records.entries import Message
-from agentstate.records.meta import LoadOptions, SessionMeta
-from agentstate.store.checks import MAX_ID_LENGTH
+from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta
 from agentstate.stores.base import SessionStore
 
 _TITLE_LENGTH = 60
@@ -117,6 +117,8 @@ def _described(
     found: Found, messages: list[Message], source: Path, digest: str, ids: dict[str, str]
 ) -> SessionMeta:
     meta = found.meta or SessionMeta("")
+    if found.format == native.NAME:  # It comes back as it was.
+        return msgspec.structs.replace(meta, sequence=0)
     origin = {"imported_from": source.name, "imported_format": found.format, _DIGEST: digest}
     return msgspec.structs.replace(
         meta,
@@ -135,7 +137,8 @@ async def _save(
         if await _create(store, meta.id, meta, found):
             return meta.id, True
         stored = await store.load(meta.id, LoadOptions(last_n_entries=0))
-        if stored.meta.metadata.get(_DIGEST) == digest:
+        is_same = (stored.meta.created_at, stored.meta.updated_at) == (meta.created_at, meta.updated_at)
+        if is_same if found.format == native.NAME else stored.meta.metadata.get(_DIGEST) == digest:
             return meta.id, False
     name = re.sub(r"[^\w-]+", "_", (meta.id or source.stem).lower()).strip("_-")[:_NAME_LENGTH] or "import"
     id = f"{name}-{digest}"

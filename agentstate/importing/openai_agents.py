@@ -56,9 +56,10 @@ def _with_branches(session: str, rows: _Rows, branches: dict[str, list[int]]) ->
     # A plain `SQLiteSession` on the same file writes rows that are in no branch.
     loose = rows.keys() - {row for members in branches.values() for row in members}
     main = branches.get(_MAIN, [])
-    for branch, members in (
-        {_MAIN: []} | branches | {_MAIN: sorted([*main, *loose]) if loose else main}
-    ).items():
+    branches = {_MAIN: sorted([*main, *loose]) if loose else main} | {
+        branch: members for branch, members in branches.items() if branch != _MAIN
+    }
+    for branch, members in branches.items():
         kept = [rows[row] for row in members if row in rows]
         if not kept:
             continue

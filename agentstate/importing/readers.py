@@ -6,7 +6,12 @@ Each gives None for a text that is not its own, and raises `FormatError` for a b
 from collections.abc import Callable
 from pathlib import Path
 
-from agentstate.importing import gestura, starweaver, swink
+from agentstate.importing import gestura, native, starweaver, swink
 from agentstate.importing.found import Reading
 
-READERS: tuple[Callable[[Path, str], Reading | None], ...] = (swink.read, starweaver.read, gestura.read)
+READERS: tuple[Callable[[Path, str], Reading | None], ...] = (
+    native.read,
+    swink.read,
+    starweaver.read,
+    gestura.read,
+)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from agentstate.errors import FormatError, InvalidValue
-from agentstate.importing import claude_code, databases, langgraph, openai_agents
+from agentstate.importing import claude_code, databases, langgraph, openai_agents, swink
 from agentstate.importing.documents import parse
 from agentstate.importing.found import Reading
 from agentstate.importing.readers import READERS
@@ -28,7 +28,12 @@ def read_source(path: Path) -> Reading:
 
 
 def _read_text(path: Path) -> Reading:
-    text = read_text(path)
+    try:
+        text = read_text(path)
+    except FormatError:
+        if (reading := swink.read_torn(path)) is None:
+            raise
+        return reading
     for read in READERS:
         if (reading := read(path, text)) is not None:
             return reading

@@ -3,13 +3,14 @@
 import re
 from typing import Any
 
-from agentstate.errors import FormatError
+from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats import pydantic_ai
 from agentstate.formats.detect import decode_any, is_message
 from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading, digest_of
 from agentstate.importing.paused import as_paused_run
 from agentstate.records.base import brief
+from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Custom, SessionEntry
 
 _HISTORY_KEYS = {"messages": "system", "input": "instructions"}  # Each with the key of its system prompt.
@@ -95,7 +96,13 @@ def _decode(value: Any) -> Found:
         raise FormatError("it holds no messages")
     if keys and format in ("langchain", "pydantic_ai") and system in value:
         rest[system] = value[system]  # These formats have no system prompt outside their messages.
-    entries: list[SessionEntry] = [*messages, *([Custom("imported_request", rest)] if rest else [])]
+    entries: list[SessionEntry] = [*messages]
+    if rest:
+        entries.append(Custom("imported_request", rest))
+        try:
+            encode_entry(entries[-1], "the record")
+        except InvalidValue as error:
+            raise FormatError(str(error)) from error
     if format == "pydantic_ai" and keys == ["messages"] and "conversation_id" in value:
         entries = _conversation(value)
     return Found(format, entries, digest_of(value))

@@ -121,6 +121,16 @@ def live_branch(entries: list[SessionEntry]) -> tuple[list[SessionEntry], int | 
     return live[::-1], stop
 
 
+def live_spans(rewinds: Sequence[SessionEntry], count: int) -> list[range]:
+    """The positions that are live in a log of `count` entries, given its rewinds, in order."""
+    spans = []
+    for rewind in reversed(rewinds):
+        if isinstance(rewind, Rewind) and (position := position_of(rewind)) < count:
+            spans.append(range(position + 1, count))
+            count = min(rewind.to, position)
+    return [range(count), *reversed(spans)]
+
+
 async def follow(
     log: SessionLog, id: str, after_position: int | None, poll_interval: float
 ) -> AsyncIterator[SessionEntry]:

@@ -18,6 +18,7 @@ def cli(tmp_path):
             [sys.executable, "-m", "agentstate.cli", *arguments],
             cwd=tmp_path,
             env=outer | own | (env or {}),
+            stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=subprocess.PIPE,
             encoding="utf-8",

@@ -60,6 +60,7 @@ async def test_a_last_line_cut_at_any_byte_is_skipped_and_named(store, bring):
         (f"```json\n{PRETTY}\n```", "line 1.*Markdown code fence"),
         (f"// exported\n{LINES}", "line 1.*a comment"),
         (PRETTY[:-2] + ",\n]", "trailing comma"),
+        (LINES + '{"role": "user", "content": "a",}', "line 3.*trailing comma"),
         ('{"messages": []}', "no messages"),
         (PRETTY[:-10], "line 8.*cut short"),
         (LINES + '{"role": "us\n' + LINES, "line 3.*cut short"),

@@ -57,17 +57,17 @@ def test_a_killed_worker_is_replaced(server, pooler, pooled, tmp_path):
 
 
 def test_a_live_worker_outlasts_dropped_connections_and_an_outage_longer_than_its_lease(server, tmp_path):
-    with worker(block_the_loop, new_store(server.url), tmp_path / "world") as (process, session):
+    with worker(block_the_loop, new_store(server.url, lease=3), tmp_path / "world") as (process, session):
         for _ in range(3):
             assert asyncio.run(drop_connections(server))
             assert session.paused() is None
         server.crash()
         os.kill(process.pid, signal.SIGSTOP)  # So that it is not the first to reach the server again.
-        time.sleep(1.1)
+        time.sleep(3.1)
         server.start()
         assert session.paused() is None
         os.kill(process.pid, signal.SIGCONT)
-        time.sleep(1.2)
+        time.sleep(3.2)
         with pytest.raises(SessionBusy), session.resume():
             pass
 

@@ -1,0 +1,128 @@
+"""A session as the text of each format, a piece at a time."""
+
+import functools
+import json
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from agentstate.errors import InvalidValue, SessionNotFound
+from agentstate.exporting import html, markdown
+from agentstate.formats import anthropic, native, openai_chat, openai_responses, starweaver, swink
+from agentstate.records import json_text
+from agentstate.records.base import brief
+from agentstate.records.entries import Label, Message, Rewind, SessionEntry, State
+from agentstate.records.meta import LoadedSession, LoadOptions, SessionMeta
+from agentstate.records.resumable import ResumableExportOptions
+from agentstate.session import Session
+from agentstate.store import views
+
+ExportFormat: TypeAlias = Literal[
+    "agentstate", "openai_chat", "openai_responses", "anthropic", "swink", "starweaver", "markdown", "html"
+]
+
+
+class Format(NamedTuple):
+    """The ending of a format's files, and its writer."""
+
+    suffix: str
+    write: Callable[[Session, SessionMeta], AsyncIterator[str]]
+
+
+def format_named(name: str) -> Format:
+    """One of `FORMATS`."""
+    if name not in FORMATS:
+        raise InvalidValue(f"the formats are {', '.join(FORMATS)}; there is no {brief(name)}")
+    return FORMATS[name]
+
+
+async def export_text(session: Session, format: ExportFormat = "agentstate") -> AsyncIterator[str]:
+    """The session as it is at the first step. Only Starweaver's format needs it all in memory."""
+    write = format_named(format).write
+    async for piece in write(session, await existing_meta(session)):
+        yield piece
+
+
+async def existing_meta(session: Session) -> SessionMeta:
+    """The description of a session that must be there."""
+    if not (meta := await session.meta()).sequence and not meta.entry_count:
+        raise SessionNotFound(session.id)
+    return meta
+
+
+async def _entries(session: Session, meta: SessionMeta) -> AsyncIterator[SessionEntry]:
+    async for entry in session.iterate(LoadOptions(before_position=meta.entry_count)):
+        yield entry
+    views.check_same_log(meta, await session.meta())
+
+
+async def _live(session: Session, meta: SessionMeta) -> AsyncIterator[SessionEntry]:
+    """The entries that no rewind has cut off."""
+    rewinds = await session.entries(LoadOptions(entry_types=[Rewind], before_position=meta.entry_count))
+    spans = views.live_spans(rewinds, meta.entry_count)
+    async for entry in _entries(session, meta):
+        while spans and views.position_of(entry) >= spans[0].stop:
+            del spans[0]
+        if spans and entry.position in spans[0]:
+            yield entry
+
+
+async def _native(session: Session, meta: SessionMeta) -> AsyncIterator[str]:
+    yield native.header_line(meta)
+    async for entry in _entries(session, meta):
+        yield native.entry_line(entry)
+
+
+async def _message_list(
+    encode: Callable[[Iterable[Message]], list[dict[str, Any]]], session: Session, meta: SessionMeta
+) -> AsyncIterator[str]:
+    yield "["
+    separator = "\n"
+    async for entry in _live(session, meta):
+        if entry.entry_type == "message":
+            for item in encode(views.readable(LoadedSession(meta, [entry]), Message)):
+                yield separator + json_text.dumps(item).decode()
+                separator = ",\n"
+    yield "\n]\n"
+
+
+async def _swink(session: Session, meta: SessionMeta) -> AsyncIterator[str]:
+    yield _portable(swink.encode_header(meta))
+    states: dict[str, State] = {}  # Swink reads the first state in a file, so only the latest goes in.
+    places: list[int] = []  # The position behind each message record, since Swink's labels count those.
+    async for entry in _live(session, meta):
+        if isinstance(entry, State):
+            states[entry.key] = entry
+            continue
+        target = entry.target if isinstance(entry, Label) else None
+        index = len(places) if target is None else bisect_left(places, target)
+        records = swink.encode_entry(entry, message_index=index)
+        places += [
+            views.position_of(entry)
+            for each in records
+            if "role" in each or each.get("entry_type") == "message"
+        ]
+        yield "".join(map(_portable, records))
+    for state in states.values():
+        yield "".join(map(_portable, swink.encode_entry(state)))
+
+
+async def _starweaver(session: Session, meta: SessionMeta) -> AsyncIterator[str]:
+    yield _portable(starweaver.encode_state(await session.export_state(ResumableExportOptions.full())))
+
+
+def _portable(value: object) -> str:
+    """A line of JSON without lone surrogates, which Rust's strings cannot hold."""
+    return json_text.well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"))) + "\n"
+
+
+FORMATS: dict[str, Format] = {
+    "agentstate": Format(".jsonl", _native),
+    "openai_chat": Format(".json", functools.partial(_message_list, openai_chat.encode)),
+    "openai_responses": Format(".json", functools.partial(_message_list, openai_responses.encode)),
+    "anthropic": Format(".json", functools.partial(_message_list, anthropic.encode)),
+    "swink": Format(".jsonl", _swink),
+    "starweaver": Format(".json", _starweaver),
+    "markdown": Format(".md", lambda session, _: markdown.session_page(session)),
+    "html": Format(".html", lambda session, _: html.session_page(session)),
+}

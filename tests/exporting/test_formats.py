@@ -1,0 +1,108 @@
+"""Exports that other programs, and `import`, read back."""
+
+import json
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from agentstate import (
+    FormatError,
+    InvalidValue,
+    Message,
+    SessionNotFound,
+    ToolCall,
+    UnknownEntry,
+    VersionError,
+    connect,
+)
+from agentstate.exporting import export_file, export_folder, export_text
+from agentstate.exporting.texts import FORMATS
+from agentstate.formats import openai_chat
+from agentstate.importing import import_file
+
+pytestmark = pytest.mark.anyio
+
+ODD = "a\0b\u2028c\ud83d \ud83d\ude00 😀\r\n"
+
+
+async def text_of(session, format):
+    return "".join([piece async for piece in export_text(session, format)])
+
+
+async def test_our_own_form_loses_nothing(store, tmp_path):
+    session = store.session(f"Odd/{ODD}")
+    await session.update(title=ODD, owner="a", metadata={ODD: [1]})
+    await session.append(Message.user(ODD), UnknownEntry({"type": "newer", "x": 1}), Message.user("gone"))
+    await session.rewind(2)
+    async with session.run("Pay") as run:
+        await run.add(Message.assistant(ToolCall("c", "pay", {ODD: ODD})))
+    file, other = await export_file(session, tmp_path / "out"), connect("memory://")
+    assert file.stat().st_mode & 0o077 == 0
+    assert [each.created for _ in "12" for each in (await import_file(other, file)).sessions] == [True, False]
+    (meta, entries), original = await other.load(session.id), await store.load(session.id)
+    assert entries == original.entries
+    assert replace(meta, sequence=0, generation=0) == replace(original.meta, sequence=0, generation=0)
+    assert await other.session(session.id).paused() == await session.paused() is not None
+
+
+@pytest.mark.parametrize(
+    ("edit", "error", "cause"),
+    [
+        (lambda text: text[:-10], FormatError, "line 3"),
+        (lambda text: "".join(text.splitlines(True)[:2]) + text, FormatError, "1 of its 2 entries"),
+        (lambda text: text + '{"type":"label"}', FormatError, "line 4"),
+        (lambda text: text.replace(":1,", ":2,", 1), VersionError, "upgrade"),
+    ],
+)
+async def test_an_export_that_is_not_whole_is_refused(tmp_path, edit, error, cause):
+    source, target = connect("memory://"), connect("memory://")
+    await source.append("s", [Message.user("one"), Message.user("two")])
+    (tmp_path / "out").write_text(edit(await text_of(source.session("s"), "agentstate")))
+    with pytest.raises(error, match=cause):
+        await import_file(target, tmp_path / "out")
+    assert await target.list() == []
+
+
+async def test_a_provider_gets_the_live_messages_whatever_was_rewound():
+    pick, session = random.Random(1), connect("memory://").session("s")
+    for count in range(60):
+        await (
+            session.rewind(pick.randrange(count))
+            if count % 4 == 3
+            else session.append(Message.user(str(count)))
+        )
+        assert json.loads(await text_of(session, "openai_chat")) == openai_chat.encode(
+            await session.messages()
+        )
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if name not in ("html", "markdown")])
+async def test_each_format_imports_again(format, tmp_path):
+    store, other = connect("memory://"), connect("memory://")
+    said = [
+        Message.user("Find 7"),
+        Message.assistant(ToolCall("c", "find", {"n": 7})),
+        Message.tool("c", "here"),
+    ]
+    await store.append("s", [*said, Message.assistant("Found.")])
+    (file,) = await export_folder(store, tmp_path / "out", format)
+    (imported,) = (await import_file(other, file)).sessions
+    messages = await other.session(imported.id).messages()
+    assert [message.text for message in messages] == ["Find 7", "", "here", "Found."]
+    assert messages[1].tool_calls[0].arguments == {"n": 7}
+
+
+async def test_nothing_is_overwritten_or_half_written(tmp_path):
+    store = connect(tmp_path / "store")
+    await store.append("index", [Message.user("hello")])
+    (tmp_path / "out").write_text("mine")
+    with pytest.raises(InvalidValue, match="was kept"):
+        await export_file(store.session("index"), tmp_path / "out")
+    with pytest.raises(SessionNotFound):
+        await export_file(store.session("absent"), tmp_path / "out", overwrite=True)
+    with pytest.raises(InvalidValue, match="is a store"):
+        await export_file(store.session("index"), tmp_path / "store" / "index.jsonl", overwrite=True)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["out", "store"]
+    assert (tmp_path / "out").read_text() == "mine"
+    assert len(set(await export_folder(store, tmp_path / "site", "html"))) == 2

@@ -1,0 +1,57 @@
+"""The manual is whole and current, and importing the package stays light."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.release import public_api
+from tests.test_docs import FRAMEWORKS, PAGES, ROOT
+
+
+def test_the_api_reference_is_current():
+    for framework in FRAMEWORKS.values():
+        pytest.importorskip(framework)
+    current = public_api.REFERENCE.read_text(encoding="utf-8") == public_api.reference()
+    assert current, "run python -m tests.release.public_api"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(
+            r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")
+        ):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
+
+
+def test_importing_the_package_loads_no_engine_command_or_extra():
+    code = "import sys, agentstate, agentstate.formats; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    heavy = {
+        "whoosh",
+        "tantivy",
+        "asyncpg",
+        "typer",
+        "rich",
+        "jinja2",
+        "agentstate.cli",
+        "pydantic",
+        *FRAMEWORKS.values(),
+    }
+    assert "agentstate.session" in loaded
+    assert loaded & heavy == set()
