@@ -68,14 +68,20 @@ async def test_lists_bare_or_wrapped(store, bring, format, messages, key, save):
 
 
 @pytest.mark.parametrize("source", [CONVERSATION, RUN_STATE])
-async def test_a_call_that_waits_for_approval_is_pending(store, bring, source):
+async def test_a_call_that_waits_for_approval_can_be_resumed(store, bring, source):
     (session,) = (await bring(json.dumps(source))).sessions
     (waiting,) = await store.pending()
     assert (waiting.session_id, waiting.status) == (session.id, "needs_approval")
+    imported = store.session(session.id)
+    await imported.approve(waiting)
+    async with imported.resume() as run:
+        (call,) = await run.open_calls()
+        await run.call_tool(call, lambda order: f"Refunded {order}", needs_approval=True)
+    assert (await imported.messages())[-1].tool_results[0].content == "Refunded A-17"
 
 
 async def test_a_bad_conversation_among_good_ones_is_named(bring):
-    result = await bring(lines([{"traj": CHAT}, {"messages": [7]}, {"note": 1}, CHAT]))
+    result = await bring(lines([{"traj": CHAT}, {"messages": [7]}, {"traj": CHAT, "x": float("nan")}, CHAT]))
     assert len(result.sessions) == 2
     assert [note[:7] for note in result.skipped] == ["line 2:", "line 3:"]
 
@@ -86,6 +92,12 @@ async def test_claude_code_with_damaged_lines(store, bring):
     meta, entries = await store.load(result.sessions[0].id)
     assert claude_code.encode(entries) == CLAUDE_CODE
     assert (meta.title, meta.updated_at.year) == ("A refund", 2025)
+
+
+async def test_a_claude_code_message_that_cannot_be_read_is_named(bring):
+    odd = CLAUDE_CODE[0] | {"message": {"role": "user", "content": [{"type": "text"}]}}
+    (note,) = (await bring(lines([*CLAUDE_CODE, odd]))).skipped
+    assert note.startswith("line 3: its message cannot be read")
 
 
 async def test_a_renamed_and_resaved_file_adds_nothing(store, bring):
