@@ -124,7 +124,9 @@ class Database:
                 raise NoDatabase
             schema.refuse_foreign_with_wal(path)
             uri = f"{Path(path).as_uri()}?mode=rw"
-            db = sqlite3.connect(uri, _SQLITE_WAIT, isolation_level=None, check_same_thread=False, uri=True)
+            db = sqlite3.connect(
+                uri, timeout=_SQLITE_WAIT, isolation_level=None, check_same_thread=False, uri=True
+            )
         try:
             if self.writer:
                 schema.prepare_to_write(db, self.settings)
