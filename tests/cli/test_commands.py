@@ -123,7 +123,7 @@ def test_a_terminal_gets_colour(cli, tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_closed_pipe_is_quiet_and_stops_no_import(cli, tmp_path, flags):
     for name in "ab":
-        (tmp_path / name).write_text(CHAT)
+        (tmp_path / name).write_text(CHAT.replace("High", name))
     reader, writer = os.pipe()
     os.close(reader)
     result = cli("import", "a", "b", "--store", "s", *flags, stdout=writer)

@@ -91,7 +91,7 @@ def refuse_foreign_with_wal(path: str) -> None:
             uri = f"{Path(path).as_uri()}?{way}"
             with (
                 contextlib.suppress(sqlite3.Error),
-                contextlib.closing(sqlite3.connect(uri, 0, uri=True)) as db,
+                contextlib.closing(sqlite3.connect(uri, timeout=0, uri=True)) as db,
             ):
                 if db.execute("PRAGMA application_id").fetchone() == (APPLICATION_ID,) or has_tables(
                     db, path
