@@ -33,6 +33,7 @@ from agentstate.records.entries import (
     Message,
     ModelChange,
     Rewind,
+    Role,
     SessionEntry,
     State,
     Stub,
@@ -54,6 +55,7 @@ from agentstate.records.parts import (
     UnknownPart,
 )
 from agentstate.records.pause import (
+    CallStatus,
     InterruptState,
     ModelSnapshot,
     PausedExecutionState,
@@ -64,6 +66,7 @@ from agentstate.records.pause import (
 from agentstate.records.recovery import DamageReport, Fault, Lost, VerifyResult
 from agentstate.records.resumable import ResumableExportOptions, ResumableState
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep
+from agentstate.runs.calling import IfUnknown
 from agentstate.runs.run import ResumeWarning, Run
 from agentstate.search.hits import SessionHit
 from agentstate.search.index import SearchIndex
@@ -72,6 +75,8 @@ from agentstate.search.tantivy_index import TantivyIndex
 from agentstate.search.whoosh_index import WhooshIndex
 from agentstate.session import Session
 from agentstate.snapshots.files import FileCheckpointStore
+from agentstate.store.arguments import OnProgress
+from agentstate.store.log import OnError
 from agentstate.store.migration import SessionMigrator
 from agentstate.store.redactor import Redactor
 from agentstate.stores.base import SessionStore
@@ -96,6 +101,7 @@ __all__ = [
     "AgentTool",
     "BlockingSessionStore",
     "BudgetTooSmall",
+    "CallStatus",
     "Checkpoint",
     "CheckpointNotFound",
     "Compaction",
@@ -109,6 +115,7 @@ __all__ = [
     "File",
     "FileCheckpointStore",
     "FormatError",
+    "IfUnknown",
     "Image",
     "Interrupt",
     "InterruptState",
@@ -123,6 +130,8 @@ __all__ = [
     "ModelChange",
     "ModelSnapshot",
     "NotPaused",
+    "OnError",
+    "OnProgress",
     "Part",
     "PausedExecutionState",
     "PendingToolCall",
@@ -136,6 +145,7 @@ __all__ = [
     "ResumableState",
     "ResumeWarning",
     "Rewind",
+    "Role",
     "Run",
     "RunMark",
     "RunPaused",

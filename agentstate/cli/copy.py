@@ -29,7 +29,7 @@ async def copy(
         ids = [await resolve_id(source, each) for each in sessions] if sessions else None
         with progress_bar("Copying") as advance:
             result = await source.copy(
-                destination, ids, overwrite, on_progress=advance, on_error=lambda _: None
+                destination, ids, overwrite=overwrite, on_progress=advance, on_error=lambda _: None
             )
     if as_json:
         errors = [str(error) for error in result.errors]

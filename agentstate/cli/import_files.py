@@ -38,7 +38,7 @@ async def import_files(
 def _print(result: ImportResult, *, problems_only: bool) -> None:
     for session in [] if problems_only else result.sessions:
         verdict = ("imported as ", "green") if session.created else ("already stored as ", "dim")
-        details = f" ({session.format}, {output.count(session.messages, 'message')})"
+        details = f" ({session.format}, {output.count(session.message_count, 'message')})"
         output.line(f"{result.file}: ", verdict, (session.id, "bold"), details)
     for note in result.skipped:
         output.warning(f"{result.file}: {note}")

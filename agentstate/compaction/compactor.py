@@ -53,6 +53,7 @@ class SummarizingCompactor:
         self,
         normal_budget: int = 100_000,
         overflow_budget: int | None = None,
+        *,
         anchor: int = 1,
         target: float = 0.6,
         summarizer: Summarizer | None = None,

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from agentstate.exporting.texts import ExportFormat, existing_meta, export_text,
 from agentstate.records.meta import SessionMeta
 from agentstate.session import Session
 from agentstate.store import checks
+from agentstate.store.arguments import OnProgress, check_session_ids
 from agentstate.store.log import OnError
 from agentstate.stores.base import SessionStore
 
@@ -41,13 +42,12 @@ async def export_folder(
     *,
     session_ids: Collection[str] | None = None,
     overwrite: bool = False,
-    on_progress: Callable[[int, int], object] | None = None,
+    on_progress: OnProgress | None = None,
     on_error: OnError | None = None,
 ) -> list[Path]:
     """Write a file for each session, and for HTML an `index.html`. See `SessionStore.list` for `on_error`."""
     folder, suffix = Path(path), format_named(format).suffix
-    if isinstance(session_ids, str):
-        raise InvalidValue("session_ids must be a list of ids, not one string")
+    check_session_ids(session_ids)
     ids = [meta.id for meta in await store.list(on_error=on_error)] if session_ids is None else session_ids
     with disk.translating("create", folder):
         await run_sync(disk.make_folder, os.path.abspath(folder))

@@ -16,7 +16,7 @@ from agentstate.records.meta import SessionMeta
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-class Session(NamedTuple):
+class SessionFile(NamedTuple):
     """A session file's content, and a note, with its line, on each record that was left out."""
 
     meta: SessionMeta
@@ -24,7 +24,7 @@ class Session(NamedTuple):
     skipped: list[str]
 
 
-def read(text: str) -> Session:
+def read(text: str) -> SessionFile:
     """What Swink would load."""
     stripped = (line.strip(" \t\r\ufeff\x1a") for line in text.split("\n"))
     lines = [(at, line) for at, line in enumerate(stripped, 1) if line]
@@ -66,7 +66,7 @@ def read(text: str) -> Session:
     notes.update(dict.fromkeys(states[1:], "only the first state of a file counts"))
     entries = [entry for at, entry in kept if at not in notes]
     _aim_labels(entries)
-    return Session(meta, entries, [f"line {at}: skipped: {notes[at]}" for at in sorted(notes)])
+    return SessionFile(meta, entries, [f"line {at}: skipped: {notes[at]}" for at in sorted(notes)])
 
 
 def _parse(line: str) -> Json:

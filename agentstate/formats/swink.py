@@ -11,14 +11,14 @@ from agentstate.formats import _swink_messages as messages
 from agentstate.formats import _swink_session
 from agentstate.formats._gestura_values import write_time
 from agentstate.formats._reading import Json, _own_object, field, objects, optional, refusal
-from agentstate.formats._swink_session import Session
+from agentstate.formats._swink_session import SessionFile
 from agentstate.records.checkpoints import SessionSnapshot
 from agentstate.records.entries import Message, SessionEntry, State, UsageTotals
 from agentstate.records.meta import SessionMeta
 from agentstate.records.pause import InterruptState, ModelSnapshot, PendingToolCall
 
 __all__ = [
-    "Session",
+    "SessionFile",
     "decode_checkpoint",
     "decode_interrupt",
     "decode_loop_checkpoint",
@@ -30,7 +30,7 @@ __all__ = [
 _NOT_IN_ID = re.compile(r"[/\\:\x00-\x1f\x7f]|\.\.")
 
 
-def decode_session(text: str) -> Session:
+def decode_session(text: str) -> SessionFile:
     """The text of a session file. What Swink would skip or discard is named in `skipped`."""
     if not isinstance(text, str):
         raise refusal("text", "a string", text)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import anyio.to_thread
@@ -16,6 +16,7 @@ from agentstate.importing.found import Found
 from agentstate.importing.sources import read_source
 from agentstate.records.entries import Message
 from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta
+from agentstate.store.arguments import OnProgress
 from agentstate.stores.base import SessionStore
 
 _TITLE_LENGTH = 60
@@ -29,7 +30,7 @@ class ImportedSession(msgspec.Struct, frozen=True):
 
     id: str
     format: str
-    messages: int
+    message_count: int
     created: bool
 
 
@@ -55,7 +56,7 @@ async def import_paths(
     store: SessionStore,
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> list[ImportResult]:
     """Import files, and all that is under folders. A file that fails has an `error`, and stops no other.
 

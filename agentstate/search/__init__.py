@@ -1,1 +1,29 @@
-"""Full-text search over sessions. The index is a cache, and the log is the truth."""
+"""Search over all sessions. The names here are what it takes to write an engine, a `SearchIndex`."""
+
+from agentstate.search.index import (
+    TITLE,
+    Candidate,
+    Document,
+    Filters,
+    Found,
+    IndexLost,
+    Progress,
+    Turn,
+    Update,
+)
+from agentstate.search.query import Query
+from agentstate.search.words import Terms
+
+__all__ = [
+    "TITLE",
+    "Candidate",
+    "Document",
+    "Filters",
+    "Found",
+    "IndexLost",
+    "Progress",
+    "Query",
+    "Terms",
+    "Turn",
+    "Update",
+]

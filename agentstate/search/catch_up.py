@@ -5,9 +5,8 @@ that progress is always read before the store is. So an index never goes back to
 """
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TypeAlias
 from urllib.parse import quote, unquote
 
 import anyio.to_thread
@@ -21,9 +20,8 @@ from agentstate.search.index import TITLE, Document, Progress, SearchIndex, Upda
 from agentstate.search.options import labels_of, microseconds, session_key
 from agentstate.search.texts import SEARCHED, text_of
 from agentstate.store import views
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import SessionLog
-
-OnProgress: TypeAlias = Callable[[int, int], object]
 
 _PAGE = 1000
 _WORDS_PER_COMMIT = 400_000

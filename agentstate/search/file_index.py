@@ -10,11 +10,11 @@ from typing import ClassVar, TypeVar
 from agentstate.backends import forking
 from agentstate.backends.workers import Workers
 from agentstate.errors import AgentStateError, InvalidValue
-from agentstate.records.base import brief
 from agentstate.search import words
 from agentstate.search.index import Filters, Found, IndexLost, Progress, SearchIndex, Turn, Update
 from agentstate.search.index_folder import IndexFolder, erase_indexes, locked
 from agentstate.search.query import Query
+from agentstate.store.arguments import path_text
 
 T = TypeVar("T")
 
@@ -64,9 +64,8 @@ class FileIndex(SearchIndex):
     engine_name: ClassVar[str]
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        if path is not None and not (isinstance(path, str | os.PathLike) and _is_path(os.fspath(path))):
-            raise InvalidValue(f"path must name a folder, not {brief(path)}")
-        self._root = None if path is None else os.path.realpath(os.path.expanduser(path))
+        text = None if path is None else path_text(path, "path must name a folder")
+        self._root = text and os.path.realpath(os.path.expanduser(text))
         self._store: str | None = None
         self._is_attached = False
         self._workers = Workers(1)
@@ -258,7 +257,3 @@ class FileIndex(SearchIndex):
         else:
             self._forget()
         erase_indexes(self._root, lambda engine: engine == self.engine_name)
-
-
-def _is_path(path: object) -> bool:
-    return isinstance(path, str) and path != "" and "\0" not in path

@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound, StorageError, VersionError
 from agentstate.records.meta import LoadedSession
-from agentstate.search.catch_up import CatchUp, OnProgress, session_id
+from agentstate.search.catch_up import CatchUp, session_id
 from agentstate.search.hits import SessionHit, snippet
 from agentstate.search.index import TITLE, Filters, IndexLost, SearchIndex
 from agentstate.search.options import SessionSearchOptions, filters_of, passes, session_key
@@ -18,6 +18,7 @@ from agentstate.search.query import Query, parse
 from agentstate.search.ranking import Ranked, rank
 from agentstate.search.texts import text_of
 from agentstate.store import checks
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import OnError, SessionLog
 
 _TRIES = 4

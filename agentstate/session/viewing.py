@@ -39,7 +39,7 @@ class Viewing(History):
         """
         return await compacting.compact(self._log, self.id, compactor, overflow)
 
-    async def pin(self, position: int, pinned: bool = True) -> SessionMeta:
+    async def pin(self, position: int, *, pinned: bool = True) -> SessionMeta:
         """Keep a message in the view through all later compactions, or stop doing so. A pin is a label."""
         if pinned:
             self._check_position(position, "position", (await self.meta()).entry_count - 1)
@@ -49,6 +49,6 @@ class Viewing(History):
                 )
         return await self.label(compacting.PIN if pinned else compacting.UNPIN, position)
 
-    def recall_tool(self, max_chars: int = 8000) -> AgentTool:
+    def recall_tool(self, *, max_chars: int = 8000) -> AgentTool:
         """A tool with which the model reads the originals behind a stub or summary, `max_chars` at a time."""
         return recall_tool(self._log, self.id, max_chars)

@@ -12,11 +12,11 @@ from agentstate.backends import disk
 from agentstate.backends.jsonl.layout import file_stem
 from agentstate.backends.locks import FileLock
 from agentstate.backends.workers import Workers
-from agentstate.errors import AgentStateError, CorruptCheckpoint, InvalidValue
-from agentstate.records.base import brief
+from agentstate.errors import AgentStateError, CorruptCheckpoint
 from agentstate.records.checkpoints import SessionSnapshot
 from agentstate.snapshots import checkpoints, file_format
 from agentstate.store import checks
+from agentstate.store.arguments import absolute, path_text
 from agentstate.store.log import OnError
 
 T = TypeVar("T")
@@ -34,14 +34,11 @@ class FileCheckpointStore:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None = None, max_per_session: int | None = None
+        self, path: str | os.PathLike[str] | None = None, *, max_per_session: int | None = None
     ) -> None:
         checks.number(max_per_session, "max_per_session", least=1)
         given = self.default_dir() if path is None else path
-        text = os.fspath(given) if isinstance(given, os.PathLike) else given
-        if not isinstance(text, str) or not text or "\0" in text:
-            raise InvalidValue(f"path must be the path of a folder, not {brief(path)}")
-        self.path = Path(os.path.abspath(os.path.expanduser(text)))
+        self.path = absolute(path_text(given, "path must be the path of a folder"))
         self.max_per_session = max_per_session
         self._workers = Workers(4)
 

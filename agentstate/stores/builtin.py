@@ -14,6 +14,7 @@ from agentstate.errors import InvalidValue, Unsupported
 from agentstate.records.base import brief
 from agentstate.search.index import SearchIndex
 from agentstate.store import checks
+from agentstate.store.arguments import absolute, path_text
 from agentstate.store.blocking import BlockingLog
 from agentstate.store.migration import SessionMigrator
 from agentstate.store.native import NativeLog
@@ -47,7 +48,7 @@ class JsonlSessionStore(NativeLog, SessionStore):
         redactor: Redactor | None = None,
     ) -> None:
         checks.seconds(timeout, "timeout")
-        self.path = self.default_dir() if path is None else _absolute(path)
+        self.path = self.default_dir() if path is None else _path_of(path)
         super().__init__(JsonlBackend(self.path, fsync=fsync, timeout=timeout), migrator, redactor)
 
     @staticmethod
@@ -81,7 +82,7 @@ class SqliteSessionStore(NativeLog, SessionStore):
         if journal_mode not in ("wal", "delete"):
             raise InvalidValue(f"journal_mode is 'wal' or 'delete', not {brief(journal_mode)}")
         checks.seconds(timeout, "timeout")
-        self.path = _absolute(path)
+        self.path = _path_of(path)
         backend = SqliteBackend(
             self.path, fsync=fsync, timeout=timeout, journal_mode=journal_mode, vacuum=vacuum
         )
@@ -154,19 +155,17 @@ def connect(location: str | os.PathLike[str] | None = None, **options: Any) -> S
         return MemorySessionStore(**{name: options[name] for name in options.keys() - {"fsync", "timeout"}})
     if postgres_settings.is_url(location):
         return PostgresSessionStore(str(location), **options)
-    if _absolute(location).suffix.lower() in _SQLITE_SUFFIXES:
+    if _path_of(location).suffix.lower() in _SQLITE_SUFFIXES:
         return SqliteSessionStore(location, **options)
     return JsonlSessionStore(location, **options)
 
 
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    """The path, fixed now so that a later change of directory does not move the store."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise InvalidValue(f"a store's location is a path or a URL, not {brief(path)}")
+def _path_of(path: str | os.PathLike[str]) -> Path:
+    """The path that a location names. A URL is refused."""
+    text = path_text(path, "a store's location is a path or a URL")
     if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://|:memory:$", text):
         # The rest of a URL may hold a password, so the error leaves it out.
         raise InvalidValue(
             f"there is no store for {url[0]!r} locations; use a folder, a .db file, postgresql:// or memory://"
         )
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return absolute(text)

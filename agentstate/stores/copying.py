@@ -1,7 +1,8 @@
 """A store's call for copying."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import OnError, SessionLog
 from agentstate.upkeep import copying
 from agentstate.upkeep.copying import CopyResult
@@ -14,9 +15,9 @@ class Copying(SessionLog):
         self,
         target: SessionLog,
         session_ids: Collection[str] | None = None,
-        overwrite: bool = False,
         *,
-        on_progress: Callable[[int, int], object] | None = None,
+        overwrite: bool = False,
+        on_progress: OnProgress | None = None,
         on_error: OnError | None = None,
     ) -> CopyResult:
         """Copy all sessions, or some, to another store: each exactly, atomically and as of one moment.

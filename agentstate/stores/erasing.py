@@ -1,10 +1,10 @@
 """A store's calls for taking things out of it."""
 
 import builtins
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
-from agentstate.errors import InvalidValue
+from agentstate.store.arguments import OnProgress, check_session_ids
 from agentstate.store.log import OnError, SessionLog
 from agentstate.store.redactor import Redactor
 from agentstate.upkeep import pruning, redacting
@@ -21,7 +21,7 @@ class Erasing(SessionLog):
         keep: int | None = None,
         owner: str | None = None,
         dry_run: bool = False,
-        on_progress: Callable[[int, int], object] | None = None,
+        on_progress: OnProgress | None = None,
         on_error: OnError | None = None,
     ) -> PruneResult:
         """Delete the sessions that meet every condition given, and give their space back.
@@ -41,8 +41,7 @@ class Erasing(SessionLog):
         A session that cannot be read, or that holds it and has a live run, is an error: nothing is passed over.
         """
         redactor = secret if isinstance(secret, Redactor) else Redactor([secret], common=False)
-        if isinstance(session_ids, str):
-            raise InvalidValue("session_ids must be a list of ids, not one string")
+        check_session_ids(session_ids)
         errors: builtins.list[Exception] = []
         if session_ids is None:
             session_ids = [meta.id for meta in await self.list(on_error=errors.append)]

@@ -4,28 +4,26 @@ import builtins
 from collections.abc import Collection
 
 from agentstate.backends.workers import require_asyncio
-from agentstate.errors import AgentStateError, InvalidValue
+from agentstate.errors import AgentStateError
 from agentstate.records.recovery import DamageReport, VerifyResult
-from agentstate.store import checks
+from agentstate.store.arguments import OnProgress, check_session_ids
 from agentstate.store.log import OnError, SessionLog
 from agentstate.upkeep import repairing
-from agentstate.upkeep.repairing import OnProgress, SalvagedSession
+from agentstate.upkeep.repairing import SalvagedSession
 
 
 class Recovering(SessionLog):
     """The part of `SessionStore` for verifying and repairing."""
 
     async def verify(
-        self, ids: Collection[str] | None = None, *, on_progress: OnProgress | None = None
+        self, session_ids: Collection[str] | None = None, *, on_progress: OnProgress | None = None
     ) -> VerifyResult:
         """Check every checksum of some sessions, or of the whole store. This changes nothing.
 
         `on_progress` is told how many sessions are done, and of how many.
         """
-        if ids is not None and (isinstance(ids, str) or not isinstance(ids, Collection)):
-            raise InvalidValue("ids must be a list of session ids")
-        self._check_recovery(ids or ())
-        return await repairing.verify(self, ids, on_progress)
+        self._check_recovery(session_ids)
+        return await repairing.verify(self, session_ids, on_progress)
 
     async def salvage(self, id: str, *, partial: bool = False) -> SalvagedSession:
         """Read a session as `repair` would leave it, without changing anything."""
@@ -45,8 +43,8 @@ class Recovering(SessionLog):
         The original bytes are kept, and each lost position gets a `Lost` entry. A batch is kept whole or not
         at all, unless `partial`. A session that cannot be repaired raises, or goes to `on_error` if given.
         """
-        self._check_recovery([] if id is None else [id])
         ids = [] if id is None else [id]
+        self._check_recovery(ids)
         if id is None:
             ids += [each.session_id for each in (await self.verify(on_progress=on_progress)).damaged]
         reports = []
@@ -60,8 +58,7 @@ class Recovering(SessionLog):
                 on_error(error)
         return reports
 
-    def _check_recovery(self, ids: Collection[str]) -> None:
+    def _check_recovery(self, ids: Collection[str] | None) -> None:
         if self._recovery:
             require_asyncio()
-        for id in ids:
-            checks.session_id(id)
+        check_session_ids(ids)

@@ -9,7 +9,6 @@ import anyio.to_thread
 from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
-from agentstate.search.catch_up import OnProgress
 from agentstate.search.file_index import FileIndex
 from agentstate.search.hits import SessionHit
 from agentstate.search.index import SearchIndex
@@ -18,6 +17,7 @@ from agentstate.search.options import SessionSearchOptions, session_key
 from agentstate.search.searcher import Searcher
 from agentstate.search.tool import search_tool
 from agentstate.search.whoosh_index import WhooshIndex
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import OnError, SessionLog
 
 

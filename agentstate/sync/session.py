@@ -83,9 +83,9 @@ class SyncSession(Front[Session]):
         """See `Session.fork_from`."""
         return SyncSession(portal.call(lambda: self._target.fork_from(checkpoint, id=id, title=title)))
 
-    def recall_tool(self, max_chars: int = 8000) -> AgentTool:
+    def recall_tool(self, *, max_chars: int = 8000) -> AgentTool:
         """See `Session.recall_tool`."""
-        return self._target.recall_tool(max_chars)
+        return self._target.recall_tool(max_chars=max_chars)
 
     def iterate(self, options: LoadOptions | None = None) -> Iterator[SessionEntry]:
         """See `Session.iterate`."""

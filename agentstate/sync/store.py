@@ -1,11 +1,12 @@
 """`SessionStore`, with plain calls."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Self
 
 from agentstate.context.tools import AgentTool
 from agentstate.errors import InvalidValue
 from agentstate.search.index import SearchIndex
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import OnError
 from agentstate.store.portal import PortalHolders
 from agentstate.stores.base import SessionStore
@@ -49,15 +50,15 @@ class SyncSessionStore(Front[SessionStore]):
         self,
         target: "SyncSessionStore | SessionStore",
         session_ids: Collection[str] | None = None,
-        overwrite: bool = False,
         *,
-        on_progress: Callable[[int, int], object] | None = None,
+        overwrite: bool = False,
+        on_progress: OnProgress | None = None,
         on_error: OnError | None = None,
     ) -> CopyResult:
         """See `SessionStore.copy`."""
         store = target._target if isinstance(target, SyncSessionStore) else target
         return plain(SessionStore.copy)(
-            self, store, session_ids, overwrite, on_progress=on_progress, on_error=on_error
+            self, store, session_ids, overwrite=overwrite, on_progress=on_progress, on_error=on_error
         )
 
     def search_tool(

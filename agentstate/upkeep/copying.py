@@ -6,7 +6,7 @@ idempotency keys: the state of the source that it was made from, and the state t
 
 import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 import anyio.to_thread
@@ -21,6 +21,7 @@ from agentstate.records.base import brief
 from agentstate.records.codec import decode_entries, encode_entry
 from agentstate.records.meta import SessionMeta
 from agentstate.store import checks
+from agentstate.store.arguments import OnProgress, check_session_ids
 from agentstate.store.blocking import BlockingLog
 from agentstate.store.log import OnError, SessionLog
 from agentstate.store.native import NativeLog
@@ -47,7 +48,7 @@ async def copy(
     target: SessionLog,
     ids: Collection[str] | None,
     overwrite: bool,
-    on_progress: Callable[[int, int], object] | None,
+    on_progress: OnProgress | None,
     on_error: OnError | None,
 ) -> CopyResult:
     """See `SessionStore.copy`."""
@@ -62,9 +63,8 @@ async def copy(
             try:
                 written = await _copy_session(source, target, id, overwrite, rewritten)
             except AgentStateError as error:
-                if ids is not None or not isinstance(
-                    error, SessionNotFound
-                ):  # Else deleted since the listing.
+                was_deleted_meanwhile = ids is None and isinstance(error, SessionNotFound)
+                if not was_deleted_meanwhile:
                     result.errors.append(error)
                     checks.report([error], on_error)
             else:
@@ -80,10 +80,7 @@ async def copy(
 def _check(source: SessionLog, target: object, ids: Collection[str] | None) -> None:
     if not isinstance(target, SessionLog):
         raise InvalidValue(f"target must be a store, such as connect(...), not {brief(target)}")
-    if ids is not None and (isinstance(ids, str) or not isinstance(ids, Collection)):
-        raise InvalidValue(f"session_ids must be a list of ids, not {brief(ids)}")
-    for id in ids or ():
-        checks.session_id(id)
+    check_session_ids(ids)
     if _identity(source) == _identity(target):
         raise InvalidValue(f"{source!r} cannot be copied onto itself")
     if target._redactor:

@@ -1,6 +1,5 @@
 """Deleting old sessions, on request only."""
 
-from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from agentstate.records.meta import SessionMeta
 from agentstate.runs.ledger import Ledger
 from agentstate.snapshots import interrupts
 from agentstate.store import checks
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import OnError, SessionLog
 
 
@@ -27,7 +27,7 @@ async def prune(
     owner: str | None,
     *,
     dry_run: bool,
-    on_progress: Callable[[int, int], object] | None,
+    on_progress: OnProgress | None,
     on_error: OnError | None,
 ) -> PruneResult:
     """A session is due if it meets every condition that is given."""

@@ -1,6 +1,6 @@
 """Verifying, salvaging and repairing, on top of a backend's `Recovery`."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import anyio.to_thread
@@ -16,9 +16,8 @@ from agentstate.records.meta import SessionMeta
 from agentstate.records.recovery import DamageReport, Fault, Lost, VerifyResult
 from agentstate.records.runs import closing_for_copy, leaves_run_open
 from agentstate.records.tracks import track_of
+from agentstate.store.arguments import OnProgress
 from agentstate.store.log import SessionLog
-
-OnProgress = Callable[[int, int], object]
 
 
 class SalvagedSession(NamedTuple):

@@ -170,5 +170,5 @@ async def test_import(name, tmp_path):
             assert await store.list() == [], seed
         else:
             for session in result.sessions:
-                assert len(await store.session(session.id).messages()) == session.messages, seed
+                assert len(await store.session(session.id).messages()) == session.message_count, seed
     assert 0 < refused < ROUNDS

@@ -83,7 +83,7 @@ async def test_refusals(tmp_path):
         await files.save(SessionSnapshot(id="a", entries=[State({1, 2})]))
     assert await files.load("a") == good
     with pytest.raises(InvalidValue, match="max_per_session"):
-        FileCheckpointStore(tmp_path, 0)
+        FileCheckpointStore(tmp_path, max_per_session=0)
     with pytest.raises(StorageError):
         await FileCheckpointStore(tmp_path / "a.json").save(good)
     (tmp_path / "newer.json").write_text('{"agentstate_checkpoint":2,"more":1}')

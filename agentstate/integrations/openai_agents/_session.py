@@ -168,14 +168,14 @@ class AgentStateSession:
         """The uses of recorded tools that have started and have no outcome: running now, or cut off."""
         return [effect for effect in await _effects.load(self.session) if not effect.finished]
 
-    async def settle(self, effect: ToolEffect, output: str = "", *, retry: bool = False) -> None:
-        """Say that a cut-off use had its effect and gave `output`, or with `retry` that it had none."""
+    async def settle(self, effect: ToolEffect, result: str = "", *, retry: bool = False) -> None:
+        """Say that a cut-off use had its effect and gave `result`, or with `retry` that it had none."""
 
         def change(effects: list[ToolEffect]) -> None:
             found = next((each for each in effects if each.key == effect.key and not each.finished), None)
             if found is None:
                 raise NotPaused(f"session {self.session_id!r} has no unsettled tool use {effect.key!r}")
-            found.finished, found.output = True, output
+            found.finished, found.output = True, result
             if retry:
                 effects.remove(found)
 

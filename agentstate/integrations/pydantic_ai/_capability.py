@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import anyio
 from pydantic_ai import AgentRunResult, RunContext
@@ -17,7 +17,7 @@ from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.tools import ToolDefinition
 
-from agentstate import InvalidValue
+from agentstate import IfUnknown, InvalidValue
 from agentstate.integrations.pydantic_ai import _effects
 from agentstate.integrations.pydantic_ai._conversations import AgentStateConversations
 from agentstate.integrations.pydantic_ai._saving import RunSaver
@@ -38,7 +38,7 @@ class AgentStateCapability(AbstractCapability[Any]):
     conversations: AgentStateConversations
     _: KW_ONLY
     scope: str | Callable[[RunContext[Any]], str | None] | None = None
-    if_unknown: Literal["pause", "retry", "report"] = "pause"
+    if_unknown: IfUnknown = "pause"
     _saver: RunSaver = field(init=False, repr=False, compare=False)
     _journal: _effects.Journal = field(init=False, repr=False, compare=False)
     _lock: anyio.Lock = field(init=False, repr=False, compare=False)
