@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -12,21 +12,20 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
-class _Resettable(Protocol):
-    def reset_after_fork(self) -> None: ...
+_watched: weakref.WeakKeyDictionary[object, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
-_watched: weakref.WeakSet[_Resettable] = weakref.WeakSet()
+def reset_after_fork(holder: Any, reset: Callable[[Any], None] | None = None) -> None:
+    """Have a child process drop the holder's locks and threads, which are only the parent's.
 
-
-def reset_after_fork(holder: _Resettable) -> None:
-    """Have a child process drop the holder's locks and threads, which are only the parent's."""
-    _watched.add(holder)
+    The child calls `reset(holder)`, by default the holder's own `reset_after_fork`.
+    """
+    _watched[holder] = reset or type(holder).reset_after_fork
 
 
 def _reset_all() -> None:
-    for holder in list(_watched):
-        holder.reset_after_fork()
+    for holder, reset in list(_watched.items()):
+        reset(holder)
 
 
 at_fork(after_in_child=_reset_all)

@@ -61,7 +61,7 @@ class Engine(ABC):
 class FileIndex(SearchIndex):
     """An index in the store's folder or in `path`, and in memory where neither can be written."""
 
-    engine_name: ClassVar[str]
+    _engine_name: ClassVar[str]
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         text = None if path is None else path_text(path, "path must name a folder")
@@ -69,11 +69,11 @@ class FileIndex(SearchIndex):
         self._store: str | None = None
         self._is_attached = False
         self._workers = Workers(1)
-        self.reset_after_fork()
-        forking.reset_after_fork(self)
+        self._reset()
+        forking.reset_after_fork(self, FileIndex._reset)
 
-    def reset_after_fork(self) -> None:
-        """Start afresh, since the parent may have been in the middle of a change."""
+    def _reset(self) -> None:
+        """Start afresh. After a fork, the parent may have been in the middle of a change."""
         self._is_placed = False
         self._folder: IndexFolder | None = None
         self._forget()
@@ -123,12 +123,12 @@ class FileIndex(SearchIndex):
 
         return await self._run(read)
 
-    def is_in(self, folder: str | None) -> bool:
-        """Whether this is the index that is kept in a store's own folder."""
-        return self._root is None and self._store == folder
-
     async def erase(self, keys: Collection[str]) -> None:
         await self._workers.run(lambda: self._erase(keys))
+
+    def _engine_in(self, folder: str | None) -> str | None:
+        """The engine's name, if this is the index that is kept in a store's own folder."""
+        return self._engine_name if folder and self._root == os.path.abspath(folder) else None
 
     async def close(self) -> None:
         def let_go() -> None:
@@ -158,7 +158,7 @@ class FileIndex(SearchIndex):
         if not self._is_placed and self._root and not os.path.islink(self._root):
             from importlib.metadata import version
 
-            name = f"{self.engine_name}-{version(self.engine_name)}-words{words.VERSION}-layout{_LAYOUT}"
+            name = f"{self._engine_name}-{version(self._engine_name)}-words{words.VERSION}-layout{_LAYOUT}"
             self._folder = IndexFolder(self._root, name, self._store)
         self._is_placed = True
 
@@ -256,4 +256,4 @@ class FileIndex(SearchIndex):
             self._identity = secrets.token_hex(16)
         else:
             self._forget()
-        erase_indexes(self._root, lambda engine: engine == self.engine_name)
+        erase_indexes(self._root, lambda engine: engine == self._engine_name)

@@ -10,7 +10,7 @@ from agentstate.search.file_index import Engine, FileIndex
 class TantivyIndex(FileIndex):
     """Search with tantivy, an extra. The index is kept with the store, or in the folder `path`."""
 
-    engine_name = "tantivy"
+    _engine_name = "tantivy"
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         if importlib.util.find_spec("tantivy") is None:

@@ -6,7 +6,7 @@ from agentstate.search.file_index import Engine, FileIndex
 class WhooshIndex(FileIndex):
     """Search in pure Python. The index is kept with the store, or in the folder `path`."""
 
-    engine_name = "whoosh"
+    _engine_name = "whoosh"
 
     def _new_engine(self, folder: str | None) -> Engine:
         from agentstate.search.whoosh_engine import WhooshEngine

@@ -73,9 +73,5 @@ class Searching(SessionLog):
         if ids:
             index = self._search_with().index
             await index.erase([session_key(id) for id in ids])
-            own = (
-                index.engine_name
-                if isinstance(index, FileIndex) and index.is_in(self._index_folder)
-                else None
-            )
+            own = index._engine_in(self._index_folder) if isinstance(index, FileIndex) else None
             await anyio.to_thread.run_sync(erase_others, self._index_folder, own)

@@ -218,7 +218,7 @@ async def test_emptying_follows_no_link_and_spares_other_folders(engine, root, t
     kept = folder.rename(root / "mine")
     before = sorted(kept.iterdir())
     folder.symlink_to(kept)
-    outdated = root / f"{engine.engine_name}-0.1-words0-layout0"
+    outdated = root / f"{engine._engine_name}-0.1-words0-layout0"
     outdated.mkdir()
     (outdated / "link").symlink_to(kept)
     await add(engine(root), B, "apple")

@@ -59,6 +59,16 @@ async def test_no_file_keeps_it(location, tmp_path, engine, how):
         assert [hit.session_id for hit in await searching.search("harmless")] == ["kept"]
 
 
+async def test_the_other_sessions_stay_indexed(location):
+    index = WhooshIndex()
+    async with connect(location).use_index(index) as store:
+        for id in ("kept", "gone"):
+            await store.append(id, [Message.user("harmless words")])
+        assert len(await store.search("harmless")) == 2
+        await store.delete("gone")
+        assert [each.id for each in (await index.progress(None)).values()] == ["kept"]
+
+
 async def test_nor_do_pages_that_sessions_shared(location, tmp_path):
     pick = random.Random(4)
     async with connect(location, fsync=False) as store:
