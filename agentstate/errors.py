@@ -17,6 +17,11 @@ def _rebuild(kind: type[AgentStateError], args: tuple[Any, ...]) -> AgentStateEr
     return error
 
 
+def install_hint(extra: str) -> str:
+    """How an error ends when an extra is missing. It names a path, since the name on PyPI is not ours."""
+    return f'needs an extra: pip install "/path/to/agentstate[{extra}]"'
+
+
 class InvalidValue(AgentStateError, ValueError):
     """An argument, or a value to be stored, was refused. Nothing was written."""
 

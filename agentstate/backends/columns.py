@@ -1,12 +1,12 @@
 """Values as the SQL backends keep them."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from xxhash import xxh3_64_intdigest
 
+from agentstate.records.base import EPOCH
 from agentstate.records.tracks import COMMON_TRACK
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -22,12 +22,12 @@ def unblob(data: bytes) -> str:
 
 def micros(moment: datetime) -> int:
     """Microseconds since 1970."""
-    return (moment - _EPOCH) // _MICROSECOND
+    return (moment - EPOCH) // _MICROSECOND
 
 
 def from_micros(count: int) -> datetime:
     """The inverse of `micros`."""
-    return _EPOCH + count * _MICROSECOND
+    return EPOCH + count * _MICROSECOND
 
 
 def checksum_of(data: bytes, seed: int = 0) -> int:

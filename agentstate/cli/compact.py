@@ -7,6 +7,7 @@ import typer
 from agentstate import SummarizingCompactor
 from agentstate.cli import output
 from agentstate.cli.options import JsonOption, SessionArgument, StoreOption, existing_session
+from agentstate.records.base import counted
 
 
 async def compact(
@@ -29,7 +30,7 @@ async def compact(
     before, after = result.tokens_before, result.tokens_after
     text = f"The view takes {before:,} tokens, within the budget of {budget:,}, so nothing was done."
     if result.passes:
-        folded = output.count(result.removed_count, "message")
+        folded = counted(result.removed_count, "message")
         text = (
             f"Compacted from {before:,} to {after:,} tokens, folding {folded} ({', '.join(result.passes)})."
         )

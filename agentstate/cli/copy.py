@@ -8,6 +8,7 @@ from agentstate import connect
 from agentstate.cli import output
 from agentstate.cli.options import JsonOption, StoreOption, existing_store, resolve_id
 from agentstate.cli.progress import progress_bar
+from agentstate.records.base import counted
 
 
 async def copy(
@@ -35,7 +36,5 @@ async def copy(
         errors = [str(error) for error in result.errors]
         output.as_json({"copied": result.copied, "unchanged": result.unchanged, "errors": errors})
     else:
-        output.line(
-            f"Copied {output.count(len(result.copied), 'session')}; {len(result.unchanged)} up to date."
-        )
+        output.line(f"Copied {counted(len(result.copied), 'session')}; {len(result.unchanged)} up to date.")
     output.fail_with(result.errors)

@@ -11,6 +11,7 @@ from agentstate.cli import output
 from agentstate.cli.options import JsonOption, OwnerOption, StoreOption, existing_store, resolve_id
 from agentstate.cli.progress import progress_bar
 from agentstate.exporting import ExportFormat, export_file, export_folder, export_text
+from agentstate.records.base import counted
 
 _BY_SUFFIX: dict[str, ExportFormat] = {".html": "html", ".htm": "html", ".md": "markdown"}
 
@@ -63,7 +64,5 @@ async def export(
                     on_progress=advance,
                     on_error=errors.append,
                 )
-    output.result(
-        {"files": [*map(str, files)]}, f"Wrote {output.count(len(files), 'file')} to {path}.", as_json
-    )
+    output.result({"files": [*map(str, files)]}, f"Wrote {counted(len(files), 'file')} to {path}.", as_json)
     return output.fail_with(errors)

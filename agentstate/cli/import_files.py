@@ -9,6 +9,7 @@ from agentstate.cli import output
 from agentstate.cli.options import JsonOption, StoreOption
 from agentstate.cli.progress import progress_bar
 from agentstate.importing import ImportResult, import_paths
+from agentstate.records.base import counted
 
 
 async def import_files(
@@ -38,7 +39,7 @@ async def import_files(
 def _print(result: ImportResult, *, problems_only: bool) -> None:
     for session in [] if problems_only else result.sessions:
         verdict = ("imported as ", "green") if session.created else ("already stored as ", "dim")
-        details = f" ({session.format}, {output.count(session.message_count, 'message')})"
+        details = f" ({session.format}, {counted(session.message_count, 'message')})"
         output.line(f"{result.file}: ", verdict, (session.id, "bold"), details)
     for note in result.skipped:
         output.warning(f"{result.file}: {note}")
@@ -51,6 +52,6 @@ def _totals(results: list[ImportResult]) -> str:
     skipped = sum(len(result.skipped) for result in results)
     failed = sum(bool(result.error) for result in results)
     return (
-        f"{output.count(sum(created), 'session')} imported, {created.count(False)} already stored, "
-        f"{skipped} skipped, {output.count(failed, 'file')} failed"
+        f"{counted(sum(created), 'session')} imported, {created.count(False)} already stored, "
+        f"{skipped} skipped, {counted(failed, 'file')} failed"
     )

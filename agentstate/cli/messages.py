@@ -18,6 +18,7 @@ from agentstate import (
     ToolResult,
 )
 from agentstate.cli import output
+from agentstate.records.base import counted
 
 _ROLE_COLOURS = {"system": "magenta", "user": "green", "assistant": "cyan", "tool": "yellow"}
 _NOT_SHOWN = ("type", "timestamp", "position")
@@ -87,6 +88,6 @@ def _label(part: Part) -> str:
 
 def _media(part: Image | File) -> str:
     if part.data is not None:
-        size = output.count(len(part.data.rstrip("=")) * 3 // 4, "byte")
+        size = counted(len(part.data.rstrip("=")) * 3 // 4, "byte")
         return f"{part.media_type or 'inline'}, {size}"
     return part.url or part.file_id or "no content"

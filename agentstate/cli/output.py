@@ -135,8 +135,3 @@ async def until_closed(work: Awaitable[None]) -> None:
 def when(moment: datetime) -> str:
     """A time in the local zone, to the second."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def count(number: int, noun: str) -> str:
-    """`1 message`, `2 messages`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -20,6 +20,7 @@ from agentstate.cli.options import (
     resolve_id,
 )
 from agentstate.cli.progress import progress_bar
+from agentstate.records.base import counted
 
 
 async def delete(
@@ -33,7 +34,7 @@ async def delete(
         ids = list(dict.fromkeys([await resolve_id(store, prefix) for prefix in prefixes]))
         confirm(f"Delete {', '.join(ids)} for good?", yes)
         deleted = [id for id in ids if await store.delete(id)]
-    output.result({"deleted": deleted}, f"Deleted {output.count(len(deleted), 'session')}.", as_json)
+    output.result({"deleted": deleted}, f"Deleted {counted(len(deleted), 'session')}.", as_json)
 
 
 async def prune(
@@ -55,7 +56,7 @@ async def prune(
     async with existing_store(location) as store:
         pruning = partial(store.prune, older_than=older_than, keep=keep, owner=owner)
         if not (dry_run or yes) and (due := (await pruning(dry_run=True, on_error=lambda _: None)).deleted):
-            confirm(f"Delete {output.count(len(due), 'session')} for good? (--dry-run lists them.)", yes)
+            confirm(f"Delete {counted(len(due), 'session')} for good? (--dry-run lists them.)", yes)
             yes = True
         with progress_bar("Pruning") as advance:
             deleted, spared = await pruning(
@@ -63,7 +64,7 @@ async def prune(
             )
     if dry_run and deleted and not as_json:
         print_sessions(deleted)
-    text = f"{'Would delete' if dry_run else 'Deleted'} {output.count(len(deleted), 'session')}; {len(spared)} spared."
+    text = f"{'Would delete' if dry_run else 'Deleted'} {counted(len(deleted), 'session')}; {len(spared)} spared."
     ids = {"deleted": [meta.id for meta in deleted], "spared": [meta.id for meta in spared]}
     output.result({**ids, "dry_run": dry_run}, text, as_json)
     output.fail_with(errors)

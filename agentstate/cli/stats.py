@@ -10,6 +10,7 @@ from agentstate import AgentStateError, Message, SessionEntry, UsageTotals
 from agentstate.cli import output
 from agentstate.cli.options import JsonOption, OwnerOption, StoreOption, existing_store, resolve_id
 from agentstate.cli.progress import progress_bar
+from agentstate.records.base import counted
 
 
 async def stats(
@@ -37,11 +38,11 @@ async def stats(
                     errors.append(error)
                 advance(done, len(ids))
     if as_json:
-        output.as_json({"sessions": len(ids), **{group: dict(counted) for group, counted in counts.items()}})
+        output.as_json({"sessions": len(ids), **{group: dict(tally) for group, tally in counts.items()}})
     else:
-        output.line(output.count(len(ids), "session"))
-        for group, counted in counts.items():
-            if rows := [[name, f"{round(number, 4):,}"] for name, number in counted.most_common() if number]:
+        output.line(counted(len(ids), "session"))
+        for group, tally in counts.items():
+            if rows := [[name, f"{round(number, 4):,}"] for name, number in tally.most_common() if number]:
                 output.line()
                 output.table([group.upper().replace("_", " "), ""], rows)
     output.fail_with(errors)

@@ -9,6 +9,7 @@ from agentstate import DamageReport
 from agentstate.cli import output
 from agentstate.cli.options import JsonOption, StoreOption, existing_store
 from agentstate.cli.progress import progress_bar
+from agentstate.records.base import counted
 
 
 async def verify(
@@ -30,11 +31,11 @@ async def verify(
         for report in result.damaged:
             show_report(report, "is damaged")
         for report in result.torn:
-            size = output.count(report.torn_bytes, "byte")
+            size = counted(report.torn_bytes, "byte")
             output.line(f"{report.session_id} ends with an unfinished write of {size}, which is no damage")
         verdict = "no damage" if result.ok else f"{len(result.damaged) + len(result.faults):,} damaged"
         advice = " `agentstate repair` saves what is intact." if result.damaged else ""
-        output.line(f"Checked {output.count(result.checked, 'session')}: {verdict}.{advice}")
+        output.line(f"Checked {counted(result.checked, 'session')}: {verdict}.{advice}")
     if not result.ok:
         raise typer.Exit(1)
 

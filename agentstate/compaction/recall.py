@@ -100,9 +100,5 @@ async def _live_spans(log: SessionLog, meta: SessionMeta, start: int) -> list[tu
     options = LoadOptions(entry_types=[Rewind], after_position=start - 1, before_position=stop)
     loaded = await views.load_or_empty(log, meta.id, options)
     views.check_same_log(meta, loaded.meta)
-    spans = []
-    for rewind in reversed(views.readable(loaded, Rewind)):
-        if (position := views.position_of(rewind)) < stop:
-            spans.append((position + 1, stop))
-            stop = min(rewind.to, position)
-    return [(start, stop), *reversed(spans)]
+    first, *later = views.live_spans(views.readable(loaded, Rewind), stop)
+    return [(start, first.stop), *((span.start, span.stop) for span in later)]

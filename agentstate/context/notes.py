@@ -1,7 +1,6 @@
 """The turns that a view holds and the log does not. Changing a text here costs every user their prompt cache."""
 
-from datetime import UTC, datetime
-
+from agentstate.records.base import EPOCH
 from agentstate.records.entries import Message
 
 OPENING = "[The conversation starts here.]"
@@ -12,7 +11,7 @@ INTERRUPTED = (
     "[Interrupted: the outcome of this call is unknown. Check whether it took effect before repeating it.]"
 )
 
-NO_TIME = datetime.fromtimestamp(0, UTC)
+NO_TIME = EPOCH
 """The timestamp of a made-up message, so that two views of one log are equal."""
 
 

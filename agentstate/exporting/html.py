@@ -15,6 +15,7 @@ import msgspec
 from agentstate.exporting import page_items
 from agentstate.exporting.page_items import ToolUse, Turn, visible
 from agentstate.exporting.page_outline import Outline
+from agentstate.records.base import counted
 from agentstate.records.json_text import well_formed
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import Media, ToolResult
@@ -68,7 +69,7 @@ def _macros(template: str) -> Any:
     ]
     helpers += [
         page_items.as_json,
-        page_items.count,
+        counted,
         page_items.describe,
         page_items.session_facts,
         page_items.when,

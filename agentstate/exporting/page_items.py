@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from agentstate.records.base import OWN_PREFIX, counted
 from agentstate.records.entries import (
     Compaction,
     Custom,
@@ -26,7 +27,6 @@ from agentstate.records.runs import Checkpoint, RunMark, ToolStep
 from agentstate.runs.calls import Call
 from agentstate.store.views import position_of
 
-_BOOKKEEPING = "agentstate."
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 _WAITING = {
     "not_started": "no result",
@@ -139,7 +139,7 @@ def note_for(entry: SessionEntry) -> Note | None:
             return Note(entry, "Rewind", f"back to before #{entry.to}")
         case Label():
             return Note(entry, "Label", entry.text, target=entry.target)
-        case Checkpoint() if not entry.name.startswith(_BOOKKEEPING):
+        case Checkpoint() if not entry.name.startswith(OWN_PREFIX):
             return Note(entry, "Checkpoint", entry.name)
         case Lost():
             return Note(entry, "Lost entry", f"#{position_of(entry)} was damaged and could not be recovered")
@@ -147,9 +147,9 @@ def note_for(entry: SessionEntry) -> Note | None:
             return Note(entry, "Model", " / ".join(filter(None, [entry.provider, entry.model])))
         case ThinkingLevelChange():
             return Note(entry, "Thinking level", entry.level)
-        case State() if not entry.key.startswith(_BOOKKEEPING):
+        case State() if not entry.key.startswith(OWN_PREFIX):
             return Note(entry, "State", entry.key, as_json(entry.data))
-        case Custom() if not entry.name.startswith(_BOOKKEEPING):
+        case Custom() if not entry.name.startswith(OWN_PREFIX):
             return Note(entry, "Data", entry.name, as_json(entry.data))
         case UnknownEntry():
             return Note(entry, "Unknown entry", entry.entry_type, as_json(entry.data))
@@ -161,9 +161,9 @@ def _coverage(compaction: Compaction) -> str:
     if compaction.end > compaction.start:
         facts.append(f"covers #{compaction.start} to #{compaction.end - 1}")
     if compaction.kept:
-        facts.append(f"{count(len(compaction.kept), 'message')} kept")
+        facts.append(f"{counted(len(compaction.kept), 'message')} kept")
     if compaction.stubs:
-        facts.append(f"{count(len(compaction.stubs), 'part')} shortened")
+        facts.append(f"{counted(len(compaction.stubs), 'part')} shortened")
     if compaction.tokens_before:
         facts.append(f"{compaction.tokens_before:,} → {compaction.tokens_after:,} tokens")
     return " · ".join(facts)
@@ -199,11 +199,6 @@ def describe(media: Media) -> str:
 def as_json(value: object) -> str:
     """JSON values, laid out for reading."""
     return json.dumps(value, ensure_ascii=False, indent=2, default=str)
-
-
-def count(number: int, noun: str) -> str:
-    """`1 message`, `2 messages`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def when(moment: datetime) -> str:

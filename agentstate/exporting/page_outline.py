@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from agentstate.context.turns import pair
-from agentstate.exporting.page_items import Note, ToolUse, Turn, count, note_for, spending
+from agentstate.exporting.page_items import Note, ToolUse, Turn, note_for, spending
+from agentstate.records.base import counted
 from agentstate.records.entries import Compaction, Message, Rewind, SessionEntry, Usage
 from agentstate.records.json_text import dumps
 from agentstate.records.meta import LoadOptions, SessionMeta
@@ -44,7 +45,7 @@ class Outline:
     @property
     def totals(self) -> list[str]:
         """The messages, tokens and cost of the items so far."""
-        return [count(self._messages, "message"), *spending(Usage(*self._tokens), self._cost)]
+        return [counted(self._messages, "message"), *spending(Usage(*self._tokens), self._cost)]
 
     def _count(self, message: Message) -> None:
         self._messages += 1

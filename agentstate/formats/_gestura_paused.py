@@ -6,6 +6,7 @@ from typing import Any, get_args
 from agentstate.formats import _gestura_values as values
 from agentstate.formats._reading import Json, field, objects, optional, refusal
 from agentstate.formats._residue import Residue, difference, patched
+from agentstate.formats._rust_values import read_time, unsigned, write_time
 from agentstate.records.entries import Message
 from agentstate.records.pause import ModelSnapshot, PausedExecutionState, RequestSource, ToolCallRecord
 
@@ -17,7 +18,7 @@ _OUTCOMES: dict[str, Any] = {"Success": "success", "Error": "error", "Skipped": 
 def read(raw: Json, path: str) -> PausedExecutionState:
     """The state in checked JSON values."""
     original_input = field(raw, "original_input", path, str)
-    paused_at = values.read_time(raw, "paused_at", path)
+    paused_at = read_time(raw, "paused_at", path)
     if (source := field(raw, "source", path, str)) not in get_args(RequestSource):
         raise refusal(f"{path}.source", f"one of {', '.join(get_args(RequestSource))}", source)
     history = objects(field(raw, "history", path, list), f"{path}.history")
@@ -29,7 +30,7 @@ def read(raw: Json, path: str) -> PausedExecutionState:
         partial_content=field(raw, "partial_content", path, str),
         partial_thinking=optional(raw, "partial_thinking", path, str),
         completed_tool_calls=[_read_call(item, place) for item, place in calls],
-        iteration=values.unsigned(field(raw, "iteration", path, int), f"{path}.iteration", 32),
+        iteration=unsigned(field(raw, "iteration", path, int), f"{path}.iteration", 32),
         source=source,
         session_id=optional(raw, "session_id", path, str),
         workspace_dir=optional(raw, "workspace_dir", path, str),
@@ -52,12 +53,12 @@ def write(state: PausedExecutionState) -> Json:
         partial_content=state.partial_content,
         partial_thinking=state.partial_thinking,
         completed_tool_calls=[_write_call(call) for call in state.completed_tool_calls],
-        iteration=values.unsigned(state.iteration, "state.iteration", 32),
+        iteration=unsigned(state.iteration, "state.iteration", 32),
         source=state.source,
         session_id=state.session_id,
         workspace_dir=state.workspace_dir,
         model_snapshot=model and values.present(provider=model.provider, model=model.model),
-        paused_at=values.write_time(state.paused_at),
+        paused_at=write_time(state.paused_at),
     )
     patched(written, (state.extra or {}).get(RESIDUE.format, {}))
     if model is None and written.get("model_snapshot"):
@@ -95,7 +96,7 @@ def _read_call(raw: Json, path: str) -> ToolCallRecord:
         field(raw, "arguments", path, str),
         field(result, outcome, f"{path}.result", str),
         _OUTCOMES[outcome],
-        values.unsigned(field(raw, "duration_ms", path, int), f"{path}.duration_ms"),
+        unsigned(field(raw, "duration_ms", path, int), f"{path}.duration_ms"),
     )
     call.extra = _extra(_write_call(call), raw)
     return call
@@ -107,6 +108,6 @@ def _write_call(call: ToolCallRecord) -> Json:
         name=call.name,
         arguments=call.arguments,
         result=values.present(**{call.outcome.capitalize(): call.result}),
-        duration_ms=values.unsigned(call.duration_ms, f"duration_ms of the call {call.id!r}"),
+        duration_ms=unsigned(call.duration_ms, f"duration_ms of the call {call.id!r}"),
     )
     return patched(written, (call.extra or {}).get(RESIDUE.format, {}))

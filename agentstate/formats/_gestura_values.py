@@ -1,42 +1,12 @@
-"""What Gestura's paused state and its session file share: times, numbers and messages."""
+"""What Gestura's paused state and its session file share: messages."""
 
-import re
-from datetime import UTC, datetime
-
-import msgspec
+from datetime import datetime
 
 from agentstate.formats._arguments import dump
-from agentstate.formats._reading import ROLES, Json, field, optional, refusal
+from agentstate.formats._reading import ROLES, Json, field, optional
 from agentstate.records.entries import Message
 from agentstate.records.json_text import well_formed
 from agentstate.records.parts import Media, Part, Text, Thinking, ToolCall, ToolResult, as_parts
-
-
-def read_time(raw: Json, key: str, path: str) -> datetime:
-    """An RFC 3339 time, cut to the microseconds that Python has."""
-    text = field(raw, key, path, str)
-    try:
-        moment = msgspec.convert(re.sub(r"(\.\d{6})\d+", r"\1", text), datetime)
-        if moment.tzinfo:
-            return moment.astimezone(UTC)
-    except (ValueError, OverflowError):
-        pass
-    raise refusal(f"{path}.{key}", "an RFC 3339 time with a zone", text)
-
-
-def write_time(moment: datetime) -> str:
-    """In UTC, with 0, 3 or 6 fractional digits."""
-    digits = (
-        "microseconds" if moment.microsecond % 1000 else "milliseconds" if moment.microsecond else "seconds"
-    )
-    return moment.astimezone(UTC).replace(tzinfo=None).isoformat(timespec=digits) + "Z"
-
-
-def unsigned(value: object, path: str, bits: int = 64) -> int:
-    """A number that fits Gestura's type for it."""
-    if type(value) is not int or not 0 <= value < 2**bits:
-        raise refusal(path, f"an integer from 0 to 2**{bits} - 1", value)
-    return value
 
 
 def present(**fields: object) -> Json:

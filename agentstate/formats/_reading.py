@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from agentstate.errors import FormatError, InvalidValue
+from agentstate.errors import FormatError, InvalidValue, VersionError
 from agentstate.records.base import brief
 from agentstate.records.entries import Message, Role, Usage
 from agentstate.records.values import MAX_DEPTH, check_storable
@@ -13,6 +13,10 @@ Json: TypeAlias = dict[str, Any]
 ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _MAX_DEPTH = MAX_DEPTH - 10  # Leaves room for the levels that a record puts around what it keeps.
 _NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", type(None): "null"}
+
+
+class UnsupportedVersion(FormatError, VersionError):
+    """Data that is refused, and that a newer release may read."""
 
 
 def refusal(path: str, expected: str, value: object) -> FormatError:
@@ -75,7 +79,8 @@ def _copy(value: Any, path: str, depth: int) -> Any:
     raise refusal(path, "a JSON value", value)
 
 
-def _own_object(value: object, path: str) -> Json:
+def own_object(value: object, path: str) -> Json:
+    """A checked copy of a JSON object."""
     raw = _copy(value, path, 1)
     if not isinstance(raw, dict):
         raise refusal(path, "an object", raw)
@@ -101,7 +106,7 @@ def read_items(data: object, history_key: str, system_key: str | None = None) ->
         items += [(item, f"{path}[{index}]") for index, item in enumerate(data)]
     else:
         items.append((data, path))
-    return [(_own_object(item, place), place) for item, place in items]
+    return [(own_object(item, place), place) for item, place in items]
 
 
 def count(raw: Json, key: str, path: str) -> int:

@@ -8,9 +8,9 @@ import msgspec
 
 from agentstate.formats._arguments import dump, parse
 from agentstate.formats._content import media_type
-from agentstate.formats._gestura_values import unsigned
 from agentstate.formats._reading import Json, field, objects, optional, refusal
 from agentstate.formats._residue import Residue
+from agentstate.formats._rust_values import unsigned
 from agentstate.records.entries import Message, Usage
 from agentstate.records.parts import Image, Part, Text, Thinking, ToolCall, ToolResult, UnknownPart
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from agentstate.errors import FormatError
 from agentstate.formats import _swink_entries as records
-from agentstate.formats._gestura_values import read_time
-from agentstate.formats._reading import Json, _own_object, field
+from agentstate.formats._reading import Json, UnsupportedVersion, field, own_object
+from agentstate.formats._rust_values import read_time
 from agentstate.formats._swink_messages import number
-from agentstate.formats.starweaver import _UnsupportedVersion
 from agentstate.records.entries import Label, Message, SessionEntry, State
 from agentstate.records.meta import SessionMeta
 
@@ -61,7 +60,7 @@ def read(text: str) -> SessionFile:
             notes[at] = str(error)
     discard()
     if meta.version != 1:
-        raise _UnsupportedVersion(f"unsupported version {meta.version} of a Swink session: only 1 is known")
+        raise UnsupportedVersion(f"unsupported version {meta.version} of a Swink session: only 1 is known")
     states = [at for at, entry in kept if isinstance(entry, State) and entry.key == "default"]
     notes.update(dict.fromkeys(states[1:], "only the first state of a file counts"))
     entries = [entry for at, entry in kept if at not in notes]
@@ -76,7 +75,7 @@ def _parse(line: str) -> Json:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise FormatError("the line is cut short, or is not valid JSON") from error
-    return _own_object(value, "record")
+    return own_object(value, "record")
 
 
 def _read_meta(raw: Json, path: str) -> SessionMeta:

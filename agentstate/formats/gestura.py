@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from agentstate.formats import _gestura_paused as paused_format
 from agentstate.formats import _gestura_values as values
 from agentstate.formats._gestura_paused import RESIDUE
-from agentstate.formats._reading import Json, _own_object, field, objects, optional, refusal
+from agentstate.formats._reading import Json, field, objects, optional, own_object, refusal
 from agentstate.formats._residue import difference, patched
+from agentstate.formats._rust_values import read_time, unsigned, write_time
 from agentstate.records.entries import Custom, Message, SessionEntry, State, UsageTotals
 from agentstate.records.meta import LoadedSession, SessionMeta
 from agentstate.records.parts import ToolCall
@@ -24,7 +25,7 @@ _TOOL_CALL = "gestura.tool_call"
 
 def decode_paused(data: object) -> PausedExecutionState:
     """The state in a parsed JSON object. Gestura's messages have no times, so they get that of the pause."""
-    return paused_format.read(_own_object(data, "data"), "data")
+    return paused_format.read(own_object(data, "data"), "data")
 
 
 def encode_paused(state: PausedExecutionState) -> Json:
@@ -36,25 +37,25 @@ def encode_paused(state: PausedExecutionState) -> Json:
 
 def decode_session(data: object) -> LoadedSession:
     """A parsed session file, as the `meta` and `entries` that `store.save` takes."""
-    raw = _own_object(data, "data")
+    raw = own_object(data, "data")
     meta = SessionMeta(
         _session_id(field(raw, "id", "data", str), "data.id"),
         field(raw, "title", "data", str),
-        values.read_time(raw, "created_at", "data"),
-        values.read_time(raw, "last_active", "data"),
+        read_time(raw, "created_at", "data"),
+        read_time(raw, "last_active", "data"),
     )
     optional(raw, "model", "data", str)
     state, path = optional(raw, "state", "data", dict) or {}, "data.state"
     entries: list[SessionEntry] = []
     for item, place in objects(optional(state, "messages", path, list) or [], f"{path}.messages"):
-        message = values.read_message(item, place, values.read_time(item, "timestamp", place))
+        message = values.read_message(item, place, read_time(item, "timestamp", place))
         entries.append(RESIDUE.keep(message, _write_messages(message)[0], item))
     for item, place in objects(optional(state, "tool_calls", path, list) or [], f"{path}.tool_calls"):
-        entries.append(Custom(_TOOL_CALL, item, timestamp=values.read_time(item, "timestamp", place)))
+        entries.append(Custom(_TOOL_CALL, item, timestamp=read_time(item, "timestamp", place)))
     if (paused := optional(state, "paused_execution", path, dict)) is not None:
         entries.append(State.of(paused_format.read(paused, f"{path}.paused_execution"), PAUSED_KEY))
         entries[-1].timestamp = meta.updated_at
-    tokens = values.unsigned(optional(state, "total_tokens", path, int) or 0, f"{path}.total_tokens")
+    tokens = unsigned(optional(state, "total_tokens", path, int) or 0, f"{path}.total_tokens")
     rest: Json = {"total_tokens": tokens}
     entries.append(State(rest, _REST_KEY, timestamp=meta.updated_at))
     session = LoadedSession(meta, entries)
@@ -77,8 +78,8 @@ def encode_session(session: LoadedSession, paused: PausedExecutionState | None =
     written = values.present(
         id=_session_id(meta.id, "session.meta.id"),
         title=meta.title,
-        created_at=values.write_time(meta.created_at),
-        last_active=values.write_time(meta.updated_at),
+        created_at=write_time(meta.created_at),
+        last_active=write_time(meta.updated_at),
         model=next((message.model for message in reversed(messages) if message.model), None),
         state=values.present(
             messages=[item for message in messages for item in _write_messages(message)],
@@ -101,7 +102,7 @@ def _session_id(id: str, path: str) -> str:
 
 
 def _write_messages(message: Message) -> list[Json]:
-    stamp = {"timestamp": values.write_time(message.timestamp), "source": "text"}
+    stamp = {"timestamp": write_time(message.timestamp), "source": "text"}
     written = [item | stamp for item in values.write_messages(message)]
     RESIDUE.restore(message, written[0])
     return written
@@ -112,7 +113,7 @@ def _tool_calls(entries: list[SessionEntry]) -> Iterator[Json]:
     waiting: list[ToolCall] = []
     for entry in entries:
         if isinstance(entry, Custom) and entry.name == _TOOL_CALL:
-            yield _own_object(entry.data, _TOOL_CALL)
+            yield own_object(entry.data, _TOOL_CALL)
         elif isinstance(entry, Message):
             waiting += entry.tool_calls
             for result in entry.tool_results:
@@ -125,5 +126,5 @@ def _tool_calls(entries: list[SessionEntry]) -> Iterator[Json]:
                         result=result.text,
                         success=not result.is_error,
                         duration_ms=0,
-                        timestamp=values.write_time(entry.timestamp),
+                        timestamp=write_time(entry.timestamp),
                     )

@@ -7,10 +7,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from agentstate.errors import FormatError, InvalidValue, VersionError
+from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats import _starweaver_messages as history
 from agentstate.formats import _starweaver_parts as parts
-from agentstate.formats._reading import Json, _own_object, field, objects, optional, read_items
+from agentstate.formats._reading import (
+    Json,
+    UnsupportedVersion,
+    field,
+    objects,
+    optional,
+    own_object,
+    read_items,
+)
 from agentstate.records.base import Record, brief
 from agentstate.records.entries import Message
 from agentstate.records.pause import CallStatus, PendingToolCall
@@ -29,10 +37,6 @@ _WAITING: dict[str, CallStatus] = {
     "pending_approval_tool_returns": "needs_approval",
     "deferred_tool_returns": "unknown",
 }
-
-
-class _UnsupportedVersion(FormatError, VersionError):
-    """Data that is refused, and that a newer release may read."""
 
 
 class Archive(Record):
@@ -72,7 +76,7 @@ def encode(messages: Iterable[Message]) -> list[Json]:
 
 def decode_state(data: object) -> ResumableState:
     """The state in a JSON object, which is either bare or in the version 1 envelope."""
-    raw = _own_object(data, "state")
+    raw = own_object(data, "state")
     if raw.get("format") == ARCHIVE_FORMAT:
         raise FormatError("this is a session archive, not a state: use decode_archive")
     if "schema" not in raw and "version" not in raw:
@@ -87,7 +91,7 @@ def decode_state(data: object) -> ResumableState:
 
 def _check_version(version: int, what: str) -> None:
     if version != 1 or version is True:
-        raise _UnsupportedVersion(
+        raise UnsupportedVersion(
             f"unsupported version {brief(version)} of a Starweaver {what}: only 1 is known"
         )
 
@@ -152,7 +156,7 @@ def encode_state(state: ResumableState, *, envelope: bool = False) -> Json:
 
 def decode_archive(data: object) -> Archive:
     """The archive in a JSON object, as Starweaver's `SessionArchive` saves it."""
-    raw = _own_object(data, "archive")
+    raw = own_object(data, "archive")
     if (found := field(raw, "format", "archive", str)) != ARCHIVE_FORMAT:
         raise FormatError(f"archive.format must be {ARCHIVE_FORMAT!r}, not {brief(found)}")
     _check_version(field(raw, "version", "archive", int), "archive")

@@ -9,8 +9,8 @@ from agentstate.errors import FormatError
 from agentstate.formats import _swink_entries as records
 from agentstate.formats import _swink_messages as messages
 from agentstate.formats import _swink_session
-from agentstate.formats._gestura_values import write_time
-from agentstate.formats._reading import Json, _own_object, field, objects, optional, refusal
+from agentstate.formats._reading import Json, field, objects, optional, own_object, refusal
+from agentstate.formats._rust_values import write_time
 from agentstate.formats._swink_session import SessionFile
 from agentstate.records.checkpoints import SessionSnapshot
 from agentstate.records.entries import Message, SessionEntry, State, UsageTotals
@@ -62,7 +62,7 @@ def encode_entry(entry: SessionEntry, *, message_index: int | None = None) -> li
 
 def decode_interrupt(data: object) -> InterruptState:
     """A parsed interrupt file. Swink does not record whether a call had started, so each is `unknown`."""
-    raw, path = _own_object(data, "interrupt"), "interrupt"
+    raw, path = own_object(data, "interrupt"), "interrupt"
     calls = objects(field(raw, "pending_tool_calls", path, list), f"{path}.pending_tool_calls")
     return InterruptState(
         interrupted_at=messages.read_time(raw, path, "interrupted_at"),
@@ -83,7 +83,7 @@ def decode_interrupt(data: object) -> InterruptState:
 
 def decode_checkpoint(data: object) -> SessionSnapshot:
     """A parsed checkpoint file."""
-    raw, path = _own_object(data, "checkpoint"), "checkpoint"
+    raw, path = own_object(data, "checkpoint"), "checkpoint"
     snapshot = _snapshot(raw, path)
     usage, cost = messages.read_bill(raw, path)
     snapshot.id, snapshot.turn_count = field(raw, "id", path, str), messages.number(raw, "turn_count", path)
@@ -93,7 +93,7 @@ def decode_checkpoint(data: object) -> SessionSnapshot:
 
 def decode_loop_checkpoint(data: object) -> tuple[SessionSnapshot, list[SessionEntry]]:
     """A parsed loop checkpoint, and what was queued for the loop: the steering, then the follow-ups."""
-    raw, path = _own_object(data, "checkpoint"), "checkpoint"
+    raw, path = own_object(data, "checkpoint"), "checkpoint"
     snapshot = _snapshot(raw, path)
     queues = (_ordered(raw, queue, path, snapshot.created_at) for queue in ("pending_steering_", "pending_"))
     return snapshot, [entry for queue in queues for entry in queue]

@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from agentstate.errors import FormatError, Unsupported
+from agentstate.errors import FormatError, Unsupported, install_hint
 from agentstate.records.base import brief
 
 _DELTA_SNAPSHOT = 7
@@ -40,9 +40,7 @@ def _unpack(data: bytes) -> Any:
     try:
         import ormsgpack
     except ImportError as error:
-        raise Unsupported(
-            'LangGraph\'s files need an extra: pip install "/path/to/agentstate[langgraph]"'
-        ) from error
+        raise Unsupported(f"Reading LangGraph's files {install_hint('langgraph')}") from error
     # Unpacking an object's data inside the hook would nest native calls without a limit.
     return _opened(ormsgpack.unpackb(data, ext_hook=_Extension, option=ormsgpack.OPT_NON_STR_KEYS))
 

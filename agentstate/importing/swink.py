@@ -11,13 +11,13 @@ from agentstate.importing.documents import parse
 from agentstate.importing.found import Found, Reading, digest_of
 from agentstate.importing.paused import as_paused_run
 from agentstate.importing.states import first_object, read_each, unanswered, with_system_prompt
-from agentstate.importing.text import _read_bytes, read_text
+from agentstate.importing.text import read_bytes, read_text
 from agentstate.records.checkpoints import Interrupt
 from agentstate.records.entries import Custom, Message, SessionEntry
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import Part, ToolCall
 from agentstate.records.pause import InterruptState, ModelSnapshot
-from agentstate.snapshots.interrupts import _by_reference
+from agentstate.snapshots.interrupts import by_reference
 
 _FORMAT = "swink"
 _INTERRUPT = ".interrupt.json"
@@ -41,7 +41,7 @@ def read(path: Path, text: str) -> Reading | None:
 
 def read_torn(path: Path) -> Reading | None:
     """A session file that is not valid UTF-8, as a write cut inside a character leaves it. Those lines go."""
-    text = _read_bytes(path).decode("utf-8-sig", "surrogateescape")
+    text = read_bytes(path).decode("utf-8-sig", "surrogateescape")
     return _session(path, text) if _is_header(first_object(text, "updated_at")) else None
 
 
@@ -90,7 +90,7 @@ def _interrupted(entries: list[SessionEntry], state: InterruptState) -> list[Ses
         entries = with_system_prompt(entries, state.system_prompt, at)
         entries = as_paused_run(entries, unknown=unanswered(entries), model=state.model, paused_at=at)
     history = [replace(each, position=n) for n, each in enumerate(entries) if isinstance(each, Message)]
-    context = _by_reference(state.context_snapshot, history)
+    context = by_reference(state.context_snapshot, history)
     return [*entries, Interrupt(replace(state, context_snapshot=[]), context, timestamp=at)]
 
 

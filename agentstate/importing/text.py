@@ -16,7 +16,7 @@ _NOT_TEXT = {
 
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or UTF-32, with no byte order mark and with LF line ends."""
-    data = _read_bytes(path)
+    data = read_bytes(path)
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise FormatError(f"it is {kind}, not JSON or JSON Lines")
@@ -34,7 +34,8 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
+    """A file's content, or an `InvalidValue` that says why it cannot be read."""
     try:
         if path.is_dir():
             raise InvalidValue("it is a folder, which `import_paths` takes")

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+from agentstate.errors import install_hint
+
 
 @contextlib.contextmanager
 def requires(extra: str) -> Iterator[None]:
@@ -10,5 +12,5 @@ def requires(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        message = f'{error}. This integration needs an extra: pip install "/path/to/agentstate[{extra}]"'
+        message = f"{error}. This integration {install_hint(extra)}"
         raise ImportError(message, name=error.name) from error

@@ -5,6 +5,10 @@ from typing import Any
 
 import msgspec
 
+EPOCH = datetime.fromtimestamp(0, UTC)
+OWN_PREFIX = "agentstate."
+"""How the names of agentstate's own bookkeeping entries start."""
+
 _REPR_WIDTH = 70
 
 
@@ -45,3 +49,8 @@ def brief(value: object) -> str:
         return repr(value if len(value) <= _REPR_WIDTH else value[:_REPR_WIDTH] + "…")
     text = repr(value)
     return text if len(text) <= _REPR_WIDTH else text[:_REPR_WIDTH] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 message`, `2 messages`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -38,10 +38,10 @@ class ResumeWarning(NamedTuple):
 
 
 class Run:
-    """One turn of an agent, from a prompt to its answer. Use it in `async with`.
+    """One turn of an agent, from a prompt to its answer. Get one from `Session.run` or `Session.resume`.
 
-    Leaving the block finishes the run, unless calls are still open or an exception is on its way out: then
-    the run is paused, just as if the process had died.
+    Use it in `async with`. Leaving the block finishes the run, unless calls are still open or an exception is
+    on its way out: then the run is paused, just as if the process had died.
     """
 
     def __init__(

@@ -11,13 +11,14 @@ from urllib.parse import quote, unquote
 
 import anyio.to_thread
 
+from agentstate.backends.columns import micros
 from agentstate.errors import AgentStateError, SessionNotFound, StoreBusy
 from agentstate.records.codec import encode_entry
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import SessionMeta
 from agentstate.search import words
 from agentstate.search.index import TITLE, Document, Progress, SearchIndex, Update
-from agentstate.search.options import labels_of, microseconds, session_key
+from agentstate.search.options import labels_of, session_key
 from agentstate.search.texts import SEARCHED, text_of
 from agentstate.store import views
 from agentstate.store.arguments import OnProgress
@@ -94,12 +95,12 @@ class CatchUp:
 
     def _stamp(self, meta: SessionMeta) -> str:
         # Without the owner and the count, which a migration step may change between `list` and `load`.
-        times = microseconds(meta.created_at), microseconds(meta.updated_at)
+        times = micros(meta.created_at), micros(meta.updated_at)
         return f"{meta.sequence} {meta.generation} {times[0]} {times[1]} {self._log._content_version}"
 
     def _identity(self, meta: SessionMeta) -> str:
         return session_key(
-            repr((microseconds(meta.created_at), meta.generation, meta.owner, self._log._content_version))
+            repr((micros(meta.created_at), meta.generation, meta.owner, self._log._content_version))
         )
 
     def _goes_on(self, job: _Job, now: Progress | None) -> bool:
@@ -211,9 +212,9 @@ def _fingerprints(entries: list[SessionEntry], count: int) -> tuple[str, str]:
 def _documents(meta: SessionMeta, entries: list[SessionEntry], turn: int) -> list[Document]:
     found = [(entry, words.terms(text_of(entry))) for entry in entries]
     documents = [
-        Document(views.position_of(entry), turn, microseconds(entry.timestamp), labels_of(meta, entry), terms)
+        Document(views.position_of(entry), turn, micros(entry.timestamp), labels_of(meta, entry), terms)
         for turn, (entry, terms) in enumerate((each for each in found if each[1].sequence), turn)
     ]
     if (title := words.terms(meta.title)).sequence:
-        documents.append(Document(TITLE, TITLE, microseconds(meta.created_at), labels_of(meta, None), title))
+        documents.append(Document(TITLE, TITLE, micros(meta.created_at), labels_of(meta, None), title))
     return documents

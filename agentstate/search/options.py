@@ -1,12 +1,13 @@
 """Which entries to search, and the labels by which an index tells them apart."""
 
 from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import get_args
 
 import msgspec
 
 from agentstate.backends.base import key_digest
+from agentstate.backends.columns import micros
 from agentstate.errors import InvalidValue
 from agentstate.records.base import brief
 from agentstate.records.entries import Message, Role, SessionEntry
@@ -14,8 +15,6 @@ from agentstate.records.meta import SessionMeta
 from agentstate.records.tracks import track_of, wanted_tracks
 from agentstate.search.index import Filters
 from agentstate.store import checks
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class SessionSearchOptions(msgspec.Struct, kw_only=True, frozen=True, repr_omit_defaults=True):
@@ -44,11 +43,6 @@ def _label(kind: str, value: str) -> str:
     return kind + key_digest(value).hex()
 
 
-def microseconds(moment: datetime) -> int:
-    """A time as an index holds it."""
-    return (moment - _EPOCH) // timedelta(microseconds=1)
-
-
 def labels_of(meta: SessionMeta, entry: SessionEntry | None) -> tuple[str, ...]:
     """The labels of an entry, or of the session's title."""
     track = "title" if entry is None else track_of(entry)
@@ -64,7 +58,7 @@ def passes(filters: Filters, meta: SessionMeta, entry: SessionEntry | None) -> b
     """Whether an entry, or the session's title, passes the filters as it stands in the store."""
     if filters == Filters():
         return True
-    labels, time = labels_of(meta, entry), microseconds(entry.timestamp if entry else meta.created_at)
+    labels, time = labels_of(meta, entry), micros(entry.timestamp if entry else meta.created_at)
     return (
         not any(group.isdisjoint(labels) for group in filters.labels)
         and (filters.start is None or time >= filters.start)
@@ -94,9 +88,7 @@ def filters_of(options: SessionSearchOptions) -> Filters:
         if unknown := set(_strings(options.roles, "roles")) - set(get_args(Role)):
             raise InvalidValue(f"roles are {', '.join(get_args(Role))}; there is no {brief(min(unknown))}")
         groups.append(frozenset(f"r{role}" for role in options.roles))
-    start, end = (
-        None if each is None else microseconds(each) for each in (options.start_time, options.end_time)
-    )
+    start, end = (None if each is None else micros(each) for each in (options.start_time, options.end_time))
     return Filters(tuple(groups), start, end)
 
 

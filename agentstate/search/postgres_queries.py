@@ -7,7 +7,7 @@ from agentstate.backends.postgres.settings import Settings
 from agentstate.search.index import Candidate, Filters, Found, Turn
 from agentstate.search.postgres_tables import number
 from agentstate.search.query import Phrase, Query
-from agentstate.search.ranking import _B, _K1, term_weights
+from agentstate.search.ranking import BM25_B, BM25_K1, term_weights
 
 
 async def find(
@@ -25,7 +25,7 @@ async def find(
     counts = ", ".join(
         f"cardinality(array_positions(terms, {term}::bigint)) AS c{at}" for at, term in enumerate(terms)
     )
-    norm = f"{_K1 * (1 - _B)}::float8 + length * {_K1 * _B / max(found.average_length, 1)}::float8"
+    norm = f"{BM25_K1 * (1 - BM25_B)}::float8 + length * {BM25_K1 * BM25_B / max(found.average_length, 1)}::float8"
     score = " + ".join(
         f"{weight}::float8 * c{at} / (c{at} + norm)" for at, weight in enumerate(term_weights(found))
     )

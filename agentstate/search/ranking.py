@@ -7,8 +7,8 @@ from typing import NamedTuple
 from agentstate.search.index import TITLE, Candidate, Filters, Found, SearchIndex, Turn
 from agentstate.search.query import Query
 
-_K1 = 1.2
-_B = 0.3
+BM25_K1 = 1.2
+BM25_B = 0.3
 # The share of a term's score that goes to a turn so far on. An answer tends to follow the words of its question.
 _NEARBY = {-2: 0.3, -1: 0.45, 1: 0.6, 2: 0.4}
 _SESSION = 0.3  # The share of a term's best score in a session that is added to each of its turns.
@@ -33,9 +33,9 @@ def term_scores(found: Found) -> list[list[float]]:
     weights = term_weights(found)
 
     def scores(candidate: Candidate) -> list[float]:
-        norm = _K1 * (1 - _B + _B * candidate.length / max(found.average_length, 1))
+        norm = BM25_K1 * (1 - BM25_B + BM25_B * candidate.length / max(found.average_length, 1))
         return [
-            weight * count * (_K1 + 1) / (count + norm)
+            weight * count * (BM25_K1 + 1) / (count + norm)
             for weight, count in zip(weights, candidate.counts, strict=True)
         ]
 

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 
-from agentstate.errors import Unsupported
+from agentstate.errors import Unsupported, install_hint
 from agentstate.search.file_index import Engine, FileIndex
 
 
@@ -14,7 +14,7 @@ class TantivyIndex(FileIndex):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         if importlib.util.find_spec("tantivy") is None:
-            raise Unsupported("TantivyIndex needs tantivy: pip install '/path/to/this/checkout[tantivy]'")
+            raise Unsupported(f"TantivyIndex {install_hint('tantivy')}")
         super().__init__(path)
 
     def _new_engine(self, folder: str | None) -> Engine:

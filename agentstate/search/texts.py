@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from agentstate.records.base import OWN_PREFIX
 from agentstate.records.entries import (
     Compaction,
     Custom,
@@ -24,7 +25,6 @@ SEARCHED: tuple[type[SessionEntry], ...] = (
 )
 
 _OPAQUE_KEY = re.compile("signature|encrypted", re.IGNORECASE)
-_BOOKKEEPING = "agentstate."
 _BASE64 = re.compile(
     r";base64,[A-Za-z0-9+/=]+"
     r"|(?<![A-Za-z0-9+/_-])[A-Za-z0-9_-]{100,}+(?![+/])={0,2}"  # The alphabet for URLs.
@@ -58,7 +58,7 @@ def _texts(entry: SessionEntry) -> Iterator[str | None]:
             yield entry.text
         case Compaction():
             yield entry.summary
-        case Custom() if not entry.name.startswith(_BOOKKEEPING):
+        case Custom() if not entry.name.startswith(OWN_PREFIX):
             yield entry.name
             yield " ".join(_of_data(entry.data))
         case ModelChange():

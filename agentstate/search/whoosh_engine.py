@@ -13,7 +13,7 @@ from agentstate.backends import disk
 from agentstate.search.file_index import Engine
 from agentstate.search.index import TITLE, Candidate, Filters, Found, Progress, Turn, Update
 from agentstate.search.query import Query
-from agentstate.search.ranking import _B, _K1
+from agentstate.search.ranking import BM25_B, BM25_K1
 from agentstate.search.whoosh_segment import PROGRESS, Row, Segment, build
 
 _MERGED_AT_ONCE = 4
@@ -104,7 +104,7 @@ class WhooshEngine(Engine):
         average = sum(segment.words for segment in segments) / max(documents, 1)
         holding = [sum(len(each[at]) for each in postings) for at in range(len(query.terms))]
         weights = [math.log(1 + (documents - each + 0.5) / (each + 0.5)) for each in holding]
-        base, slope = _K1 * (1 - _B), _K1 * _B / max(average, 1)
+        base, slope = BM25_K1 * (1 - BM25_B), BM25_K1 * BM25_B / max(average, 1)
         best: list[tuple[float, int, int]] = []
         for place, (segment, counts) in enumerate(zip(segments, postings, strict=True)):
             scores: dict[int, float] = {}

@@ -23,7 +23,7 @@ async def save(log: SessionLog, id: str, state: InterruptState) -> None:
         raise InvalidValue(f"state.context_snapshot must be a list of messages, not {brief(snapshot)}")
     while True:
         loaded = await views.load_live(log, id, [Message])
-        context = _by_reference(snapshot, views.readable(loaded, Message))
+        context = by_reference(snapshot, views.readable(loaded, Message))
         entry = Interrupt(replace(state, context_snapshot=[]), context)
         try:
             await views.append_derived(log, loaded.meta, [entry], outdated_by=[])
@@ -34,7 +34,7 @@ async def save(log: SessionLog, id: str, state: InterruptState) -> None:
             return
 
 
-def _by_reference(snapshot: list[Message], history: list[Message]) -> list[Span | Message]:
+def by_reference(snapshot: list[Message], history: list[Message]) -> list[Span | Message]:
     """The snapshot, with a span for each stretch that the history has too."""
     by_time: dict[datetime, list[int]] = defaultdict(list)
     for index, message in enumerate(history):

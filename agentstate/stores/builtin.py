@@ -10,7 +10,7 @@ from agentstate.backends.jsonl.backend import JsonlBackend
 from agentstate.backends.memory import MemoryBackend
 from agentstate.backends.postgres import settings as postgres_settings
 from agentstate.backends.sqlite.backend import SqliteBackend
-from agentstate.errors import InvalidValue, Unsupported
+from agentstate.errors import InvalidValue, Unsupported, install_hint
 from agentstate.records.base import brief
 from agentstate.search.index import SearchIndex
 from agentstate.store import checks
@@ -22,6 +22,7 @@ from agentstate.store.redactor import Redactor
 from agentstate.stores.base import SessionStore
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_DISK_OPTIONS = {"fsync", "timeout", "journal_mode", "vacuum"}
 
 
 class MemorySessionStore(NativeLog, SessionStore):
@@ -117,7 +118,7 @@ class PostgresSessionStore(NativeLog, SessionStore):
         given = {"schema": schema, "prefix": prefix, "pool_size": pool_size, "lease": lease}
         settings = postgres_settings.parse(url, timeout=timeout, fsync=fsync, **given)
         if importlib.util.find_spec("asyncpg") is None:
-            raise Unsupported('PostgreSQL needs an extra: pip install "/path/to/agentstate[postgres]"')
+            raise Unsupported(f"PostgreSQL {install_hint('postgres')}")
         from agentstate.backends.postgres.backend import PostgresBackend
 
         self._postgres = PostgresBackend(settings)
@@ -152,7 +153,7 @@ def connect(location: str | os.PathLike[str] | None = None, **options: Any) -> S
         return JsonlSessionStore(**options)
     if location == "memory://":
         # Options about disks mean nothing here, and a test should be able to change the location alone.
-        return MemorySessionStore(**{name: options[name] for name in options.keys() - {"fsync", "timeout"}})
+        return MemorySessionStore(**{name: options[name] for name in options.keys() - _DISK_OPTIONS})
     if postgres_settings.is_url(location):
         return PostgresSessionStore(str(location), **options)
     if _path_of(location).suffix.lower() in _SQLITE_SUFFIXES:

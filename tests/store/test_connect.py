@@ -29,6 +29,11 @@ def test_the_location_picks_the_store_without_io(tmp_path):
     assert [*tmp_path.iterdir()] == []
 
 
+def test_memory_takes_the_options_of_a_disk():
+    options = {"fsync": False, "timeout": 1, "journal_mode": "delete", "vacuum": False}
+    assert type(connect("memory://", **options)) is MemorySessionStore
+
+
 @pytest.mark.parametrize("bad", ["", "a\0b", ":memory:", "redis://user:secret@host", 7, b"a.db"])
 def test_a_bad_location_is_refused_without_its_password(bad):
     with pytest.raises(InvalidValue) as caught:

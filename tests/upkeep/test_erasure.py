@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from agentstate import (
+    InvalidValue,
     Message,
     SessionBusy,
     SummarizingCompactor,
@@ -57,16 +58,6 @@ async def test_no_file_keeps_it(location, tmp_path, engine, how):
         assert not set(indexed.items()) & set(index_files(tmp_path).items())
         assert await searching.search(SECRET) == []
         assert [hit.session_id for hit in await searching.search("harmless")] == ["kept"]
-
-
-async def test_the_other_sessions_stay_indexed(location):
-    index = WhooshIndex()
-    async with connect(location).use_index(index) as store:
-        for id in ("kept", "gone"):
-            await store.append(id, [Message.user("harmless words")])
-        assert len(await store.search("harmless")) == 2
-        await store.delete("gone")
-        assert [each.id for each in (await index.progress(None)).values()] == ["kept"]
 
 
 async def test_nor_do_pages_that_sessions_shared(location, tmp_path):
@@ -134,3 +125,19 @@ async def test_a_live_run_that_holds_it_is_an_error(store):
     async with store.session("s").run(SECRET):
         with pytest.raises(SessionBusy):
             await store.redact(SECRET)
+
+
+async def test_the_other_sessions_stay_indexed(location):
+    index = WhooshIndex()
+    async with connect(location).use_index(index) as store:
+        for id in ("kept", "gone"):
+            await store.append(id, [Message.user("harmless words")])
+        assert len(await store.search("harmless")) == 2
+        await store.delete("gone")
+        assert [each.id for each in (await index.progress(None)).values()] == ["kept"]
+
+
+async def test_ids_that_can_be_read_only_once_are_refused(store):
+    await store.append("s", [Message.user(SECRET)])
+    with pytest.raises(InvalidValue, match="list of ids"):
+        await store.redact(SECRET, iter(["s"]))
