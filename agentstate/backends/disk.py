@@ -55,7 +55,7 @@ def write_at(fd: int, data: bytes, offset: int) -> int:
     """Write all of `data`, and return the offset of its end."""
     end = offset + len(data)
     while offset < end:
-        offset += _write_at(fd, data[len(data) - (end - offset) :], offset)
+        offset += _write_at(fd, data[offset - end :], offset)
     return end
 
 

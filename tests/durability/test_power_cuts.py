@@ -13,7 +13,7 @@ import pytest
 
 from agentstate import AgentStateError
 from agentstate.backends import disk
-from agentstate.backends.jsonl import keys, layout, logs, tail
+from agentstate.backends.jsonl import keys, layout, logs, tail, writer
 from agentstate.snapshots import files
 from tests.durability import LONG
 from tests.durability.simulator import STYLES, Disk, Killed, crash, lay_out
@@ -141,7 +141,7 @@ async def test_a_power_cut_while_mending_after_another(lab):
 
 
 def sync_calls():
-    for module in (disk, keys, layout, logs, tail, files):
+    for module in (disk, keys, layout, logs, tail, writer, files):
         for function in ast.walk(ast.parse(Path(module.__file__).read_text())):
             for node in (
                 ast.walk(function) if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef) else ()

@@ -22,6 +22,7 @@ from agentstate.backends.jsonl.changes import Seen, since
 from agentstate.backends.jsonl.layout import Folder
 from agentstate.backends.jsonl.logs import Logs
 from agentstate.backends.jsonl.recovery import JsonlRecovery
+from agentstate.backends.jsonl.writer import Writer
 from agentstate.backends.workers import Workers
 from agentstate.errors import AgentStateError
 from agentstate.records.meta import ListOptions, SessionMeta
@@ -36,18 +37,19 @@ class JsonlBackend(Backend):
         self.location = str(path)
         self._folder = Folder(self.location)
         self._logs = Logs(self._folder, durable=fsync, timeout=timeout)
+        self._writer = Writer(self._folder, self._logs, durable=fsync)
         self.recovery = JsonlRecovery(self._folder, self._logs, _workers, durable=fsync)
         self.index_folder = os.path.join(self._folder.private, "index")
         self.holders = FileHolders(self._folder.holder_prefix)
 
     async def append(self, write: Append) -> SessionMeta:
         files = self._folder.files(write.id)
-        step = partial(self._logs.append, files, write)
-        return await _workers.run(partial(self._logs.write, files, step), files.lock)
+        step = partial(self._logs.write, files, partial(self._writer.append, files, write))
+        return await _workers.run(step, files.lock, self._writer.shortcut(files, write))
 
     async def replace(self, write: Replace) -> SessionMeta:
         files = self._folder.files(write.meta.id)
-        step = partial(self._logs.replace, files, write)
+        step = partial(self._writer.replace, files, write)
         return await _workers.run(partial(self._logs.write, files, step), files.lock)
 
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
@@ -69,7 +71,7 @@ class JsonlBackend(Backend):
 
         def delete() -> bool:
             return os.path.exists(self.location) and self._logs.write(
-                files, partial(self._logs.delete, files, expected_sequence)
+                files, partial(self._writer.delete, files, expected_sequence)
             )
 
         return await _workers.run(delete, files.lock)
@@ -78,7 +80,7 @@ class JsonlBackend(Backend):
         def erase() -> None:
             for files in map(self._folder.files, ids):
                 if any(map(os.path.lexists, files.leftovers())) or os.path.exists(files.log):
-                    self._logs.write(files, partial(self._logs.erase, files))
+                    self._logs.write(files, partial(self._writer.erase, files))
 
         await _workers.run(erase)
 

@@ -123,13 +123,13 @@ class Cursor:
         frames = self._split(meta if describe else None, rows, keys)
         frame = next(frames, _Frame())
         for following in frames:
-            yield self._seal(frame, None)
+            yield self._seal(*frame, None)
             frame = following
-        yield self._seal(frame, meta)[:-1]
+        yield self._seal(*frame, meta)
 
-    def commit(self, meta: SessionMeta, row: Row, keys: Sequence[bytes]) -> bytes:
-        """`batch` for a single row, the commonest write."""
-        return self._seal(_Frame((row,), keys), meta)[:-1]
+    def commit(self, meta: SessionMeta, rows: Sequence[Row], keys: Sequence[bytes]) -> bytes:
+        """`batch` for rows that fit one frame, the commonest write."""
+        return self._seal(rows, keys, b"", meta)
 
     def _split(
         self, meta: SessionMeta | None, rows: Iterable[Row], keys: Sequence[bytes]
@@ -150,41 +150,45 @@ class Cursor:
         if waiting or keys:
             yield _Frame(waiting, keys)
 
-    def _seal(self, frame: "_Frame", commit: SessionMeta | None) -> bytes:
-        lines = [frame.description] if frame.description else [row.data for row in frame.rows]
-        body = b"\n".join([*lines, b""])
-        if frame.description:
-            self.meta_offset = self.size
-        self.count += len(frame.rows)
-        seal = Seal(self.count, len(body), xxh3_64_hexdigest(body), meta=self.meta_offset)
-        self._link(seal, frame, self.size + len(body))
-        if commit is not None:
-            seal.seq = commit.sequence
-            seal.at = _stamp(commit.updated_at)
-        fields = _encode(seal)[1:]
-        self.last_line = b'%b%b",%b\n' % (
-            COMMIT if commit else PART,
-            xxh32_hexdigest(fields).encode(),
-            fields,
-        )
-        self.size += len(body) + len(self.last_line)
-        return body + self.last_line
-
-    def _link(self, seal: Seal, frame: "_Frame", offset: int) -> None:
-        tracks = [row.track for row in frame.rows]
+    def _seal(
+        self, rows: Sequence[Row], keys: Sequence[bytes], description: bytes, commit: SessionMeta | None
+    ) -> bytes:
+        """A frame's lines, and the move past them. A commit comes without its newline."""
+        lines, tracks = [description] if description else [], []
+        for row in rows:
+            lines.append(row.data)
+            tracks.append(row.track)
+        lines.append(b"")
+        body = b"\n".join(lines)
+        self.count += len(rows)
+        seal = Seal(self.count, len(body), xxh3_64_hexdigest(body))
+        if description:
+            self.meta_offset, seal.format = self.size, FORMAT_VERSION
+        seal.meta = self.meta_offset
         if tracks.count(COMMON_TRACK) < len(tracks):
             seal.tracks = tracks.copy()
-        if frame.keys:
-            seal.keys = [key.hex() for key in frame.keys]
+        if keys:
+            seal.keys = [key.hex() for key in keys]
             tracks.append(KEY_TRACK)
-        seal.prev = {track: self.heads.get(track, 0) for track in tracks} or None
-        self.heads.update(dict.fromkeys(tracks, offset))
+        self._link(seal, tracks, self.size + len(body))
+        if commit:
+            seal.seq, seal.at = commit.sequence, _stamp(commit.updated_at)
+        fields = _encode(seal)[1:]
+        line = b'%b%b",%b' % (COMMIT if commit else PART, xxh32_hexdigest(fields).encode(), fields)
+        self.last_line = line + b"\n"
+        self.size += len(body) + len(self.last_line)
+        return body + (line if commit else self.last_line)
+
+    def _link(self, seal: Seal, tracks: list[str], offset: int) -> None:
+        heads, previous = self.heads, {}
+        for track in tracks:
+            if track not in previous:
+                previous[track], heads[track] = heads.get(track, 0), offset
+        seal.prev = previous or None
         self.frames_since_heads += 1
-        if frame.description:
-            seal.format = FORMAT_VERSION
         # With many tracks the heads are written less often, so that the log grows linearly.
-        if not self.size or self.frames_since_heads >= max(_FRAMES_BETWEEN_HEADS, len(self.heads)):
-            seal.heads, self.frames_since_heads = self.heads, 0
+        if not self.size or self.frames_since_heads >= max(_FRAMES_BETWEEN_HEADS, len(heads)):
+            seal.heads, self.frames_since_heads = heads, 0
 
 
 class _Frame(NamedTuple):

@@ -1,37 +1,26 @@
-"""The operations on a folder of logs, as blocking steps. Writers take a lock; readers seldom need one."""
+"""Opening, reading and listing logs, as blocking steps. Writers take a lock; readers seldom need one."""
 
 import contextlib
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TypeVar
-
-import msgspec
 
 from agentstate.backends import disk
 from agentstate.backends.base import (
-    Append,
     Listing,
-    Replace,
-    Row,
     Selection,
     Sink,
-    after_append,
-    after_replace,
 )
 from agentstate.backends.jsonl import keys, select, tail
-from agentstate.backends.jsonl.frames import SEALS, Cursor, Damage, Placed
+from agentstate.backends.jsonl.frames import Damage, Placed
 from agentstate.backends.jsonl.layout import Files, Folder, is_log
 from agentstate.backends.jsonl.reader import LogFile
 from agentstate.backends.jsonl.resaved import ResavedLog, is_resaved
 from agentstate.backends.locks import FileLock
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound, StorageError
-from agentstate.records.codec import META
 from agentstate.records.meta import ListOptions, SessionMeta
 
 T = TypeVar("T")
-
-_MOST_REMEMBERED = 1024
 
 
 class Logs:
@@ -41,9 +30,6 @@ class Logs:
         self._folder = folder
         self._durable = durable
         self._timeout = timeout
-        self._ends: dict[
-            str, tuple[Cursor, SessionMeta]
-        ] = {}  # Where this store last left a log, and its meta.
 
     def write(self, files: Files, step: Callable[[LogFile | None], T]) -> T:
         """Run a step on a session's log, or on None if there is none, with other writers locked out."""
@@ -95,102 +81,6 @@ class Logs:
             if log:
                 log.close()
 
-    def append(self, files: Files, write: Append, log: LogFile | None) -> SessionMeta:
-        """Write a batch at the end, sync it, and then mark it as synced with its newline."""
-        new_keys = [write.key] if write.key else []
-        if log is None:
-            return self._create(files, after_append(None, files.floor(), write), write.rows, new_keys)
-        cursor, current = self._end(files, log)
-        if write.key and keys.has_key(log, cursor, files, write.key):
-            return current
-        meta = after_append(current, 0, write)
-        start = cursor.size
-        try:
-            if len(write.rows) == 1 and not write.edit:
-                end = disk.write_at(log.fd, cursor.commit(meta, write.rows[0], new_keys), start)
-            else:
-                batch = cursor.batch(meta, write.rows, new_keys, describe=bool(write.edit))
-                end = disk.write_pieces(log.fd, batch, start)
-            if self._durable:
-                disk.sync(log.fd)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.ftruncate(log.fd, start)
-            raise
-        with contextlib.suppress(OSError):  # The batch is safe. The next writer adds a missing newline.
-            disk.write_at(log.fd, b"\n", end)
-        return self._remember(files, cursor, meta)
-
-    def _end(self, files: Files, log: LogFile) -> tuple[Cursor, SessionMeta]:
-        """Where to write next, after mending whatever a crash left."""
-        if known := self._ends.pop(files.log, None):
-            cursor, meta = known
-            if (
-                cursor.size == log.size
-                and log.read(log.size - len(cursor.last_line), log.size) == cursor.last_line
-            ):
-                return cursor, meta
-        clean = tail.clean_end(log)
-        last = clean or tail.committed_end(log)
-        current = self._checked_meta(log, last)
-        log.body(last)
-        if not clean:
-            tail.mend(log, last, files, durable=self._durable)
-        return log.cursor(last), current
-
-    def _remember(self, files: Files, cursor: Cursor, meta: SessionMeta) -> SessionMeta:
-        if len(self._ends) >= _MOST_REMEMBERED:
-            self._ends.clear()
-        self._ends[files.log] = cursor, meta
-        return _copy(meta)
-
-    def replace(self, files: Files, write: Replace, log: LogFile | None) -> SessionMeta:
-        """Write a new log beside the old one, and rename it into place."""
-        if log is None:
-            return self._create(
-                files, after_replace(None, files.floor(), write, 0), write.rows, write.keys or []
-            )
-        cursor, current = self._end(files, log)
-        meta = after_replace(current, 0, write, 0)
-        seen = keys.all_keys(log, cursor) if write.keys is None else write.keys
-        log.close()
-        disk.remove(files.keys)
-        return self._create(files, meta, write.rows, seen)
-
-    def _create(
-        self, files: Files, meta: SessionMeta, rows: Iterable[Row], seen: Sequence[bytes]
-    ) -> SessionMeta:
-        cursor = Cursor()
-        batch = cursor.batch(msgspec.structs.replace(meta, entry_count=0), rows, seen, describe=True)
-        disk.replace_file(files.log, batch, files.temporary, durable=self._durable)
-        with contextlib.suppress(OSError):  # As in `append`.
-            disk.add_to_file(files.log, [b"\n"], durable=False)
-        return self._remember(files, cursor, msgspec.structs.replace(meta, entry_count=cursor.count))
-
-    def delete(self, files: Files, expected_sequence: int | None, log: LogFile | None) -> bool:
-        """Remove a session's files. A damaged session can be deleted too."""
-        if log and expected_sequence is not None and self._end(files, log)[1].sequence != expected_sequence:
-            return False
-        self._ends.pop(files.log, None)
-        if log:
-            clean = tail.clean_end(log)
-            files.record_floor(clean.seal.seq if clean else _highest_sequence(log), durable=self._durable)
-            log.close()
-        for path in (files.keys, files.keys + ".tmp", *files.leftovers(), files.log):
-            disk.remove(path)
-        if self._durable:
-            disk.sync_folder(self._folder.path)
-        return log is not None
-
-    def erase(self, files: Files, log: LogFile | None) -> None:
-        """Remove what was set aside from a session, and any unfinished write at the end of its log."""
-        if log and not tail.clean_end(log):
-            self._end(files, log)
-        for path in files.leftovers():
-            disk.remove(path)
-        if self._durable:  # Even if there were none: an earlier call may have died after removing them.
-            disk.sync_folder(self._folder.path)
-
     def read(self, files: Files, selection: Selection, sink: Sink) -> SessionMeta:
         """Read as of the last commit."""
         self._folder.check()
@@ -199,7 +89,7 @@ class Logs:
             if log is None:
                 raise SessionNotFound(files.id)
             last = tail.clean_end(log) or self.settled_end(log, files)
-            meta = self._checked_meta(log, last)
+            meta = self.checked_meta(log, last)
             try:
                 if selection.on_keys:
                     selection.on_keys(keys.all_keys(log, log.cursor(last)))
@@ -228,7 +118,8 @@ class Logs:
             if lock:
                 lock.close()
 
-    def _checked_meta(self, log: LogFile, last: Placed) -> SessionMeta:
+    def checked_meta(self, log: LogFile, last: Placed) -> SessionMeta:
+        """The description as of a commit, from a file that has the right name for it."""
         meta = log.meta(last)
         expected = self._folder.files(meta.id).log
         if expected != log.path:
@@ -269,24 +160,10 @@ class Logs:
         if last is None:
             id = log.first_id()
             last = self.settled_end(log, None if id is None else self._folder.files(id))
-        return self._checked_meta(log, last)
+        return self.checked_meta(log, last)
 
 
 def _then_close(log: ResavedLog) -> Iterator[bytes]:
     """The bytes as they were written. The file is closed by the end, since Windows replaces no open one."""
     yield from log.blocks()
     log.close()
-
-
-def _copy(meta: SessionMeta) -> SessionMeta:
-    """A description that the caller may change without changing the one that is remembered."""
-    if meta.metadata or meta._newer:
-        return META.decode(META.encode_checked(meta))
-    return msgspec.structs.replace(meta, metadata={})
-
-
-def _highest_sequence(log: LogFile) -> int:
-    """An upper bound on the sequence of a log whose end cannot be trusted."""
-    lines = (line for lines in log.lines(0, log.size) for line in lines if line.startswith(SEALS))
-    found = (re.search(rb'"seq":(\d{1,18}),', line) for line in lines)
-    return max((int(match[1]) for match in found if match), default=0) + 1

@@ -108,7 +108,7 @@ class LogFile:
             newline = data.find(b"\n")
             if newline >= 0 or len(data) < reach:
                 return data[: newline + 1 or None]
-            reach *= 8 if reach < CHUNK_BYTES else 2 if reach < CHUNK_BYTES else 2
+            reach *= 8 if reach < CHUNK_BYTES else 2
 
     def lines(self, start: int, stop: int, *, terminate: bool = False) -> Iterator[list[bytes]]:
         """The lines in a range, a chunk at a time. `terminate` supplies the last one's newline."""
