@@ -30,6 +30,7 @@ from agentstate.backends.sqlite.link import NoDatabase
 from agentstate.backends.sqlite.queries import Queries
 from agentstate.backends.sqlite.recovery import SqliteRecovery
 from agentstate.backends.sqlite.schema import Settings
+from agentstate.backends.sqlite.writes import Writes
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.meta import ListOptions, SessionMeta
 
@@ -44,7 +45,8 @@ class SqliteBackend(Backend):
         self.location = str(path)
         self._settings = Settings(self.location, fsync, timeout, journal_mode)
         self._queries = Queries(self.location)
-        self.recovery = SqliteRecovery(self.location, self._queries, partial(_channel_of, weakref.ref(self)))
+        self._writes = Writes(self.location)
+        self.recovery = SqliteRecovery(self.location, partial(_channel_of, weakref.ref(self)))
         self.index_folder = f"{path}-index"
         self.holders = FileHolders(lambda: f"{os.path.realpath(path)}-run-")
         self._channels: Channels = {}
@@ -70,10 +72,10 @@ class SqliteBackend(Backend):
                 self._channels.pop(loop).abandon()
 
     async def append(self, write: Append) -> SessionMeta:
-        return await self._channel().write(partial(self._queries.append, write))
+        return await self._channel().write_batched(self._writes.append_all, write)
 
     async def replace(self, write: Replace) -> SessionMeta:
-        return await self._channel().write(partial(self._queries.replace, write))
+        return await self._channel().write(partial(self._writes.replace, write))
 
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
         try:
@@ -113,7 +115,7 @@ class SqliteBackend(Backend):
         channel = self._channel()
         if channel.idle and not os.path.exists(self.location):
             return False
-        return await channel.write(partial(self._queries.delete, id, expected_sequence))
+        return await channel.write(partial(self._writes.delete, id, expected_sequence))
 
     async def erase(self, ids: Collection[str], *, shrink: bool) -> None:
         if (ids or shrink) and os.path.exists(self.location):

@@ -6,25 +6,37 @@ waiting once it has the database's lock, and then hands the lead to the first wr
 
 import asyncio
 import contextlib
+import itertools
+import operator
 import sqlite3
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from agentstate.backends.base import outcome
 from agentstate.backends.sqlite import schema
 from agentstate.backends.sqlite.link import Database, Link
 from agentstate.backends.workers import outlast
 from agentstate.errors import AgentStateError
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+Batch = Callable[[Sequence[Item], sqlite3.Connection], Sequence[T | AgentStateError]]
+"""Writes some items, and gives the outcome of each. One that is refused must not have changed anything."""
+
+
+def _run_each(
+    works: Sequence[Callable[[sqlite3.Connection], T]], db: sqlite3.Connection
+) -> list[T | AgentStateError]:
+    return [outcome(work, db) for work in works]
 
 
 class _Write:
-    def __init__(self, work: Callable[[sqlite3.Connection], Any]) -> None:
-        self.work = work
+    def __init__(self, batch: Batch[Any, Any], item: object) -> None:
+        self.batch = batch
+        self.item = item
         self.abandoned = self.taken = self.done = False
-        self.result: Any = None
-        self.error: Exception | None = None
+        self.outcome: Any = None
         self._call: asyncio.Future[None] | None = None
 
     def wait(self) -> asyncio.Future[None]:
@@ -53,7 +65,7 @@ class _Round:
             if not self.group and not self._leader.abandoned:
                 self._take(self._first_count)  # They have waited as long as the leader.
             for write in self.group:
-                write.error = failure
+                write.outcome = failure
 
     def _take(self, count: int) -> None:
         for _ in range(count):
@@ -63,13 +75,11 @@ class _Round:
 
     def _write_all(self, db: sqlite3.Connection) -> None:
         self._take(len(self._waiting))
-        for write in self.group:
-            write.error = None
-            if not write.abandoned:
-                try:
-                    write.result = write.work(db)
-                except AgentStateError as refusal:
-                    write.error = refusal
+        wanted = [write for write in self.group if not write.abandoned]
+        for batch, run in itertools.groupby(wanted, operator.attrgetter("batch")):
+            writes = list(run)
+            for write, result in zip(writes, batch([write.item for write in writes], db), strict=True):
+                write.outcome = result
 
 
 class Channel:
@@ -80,6 +90,7 @@ class Channel:
         self._links: dict[bool, Link] = {}
         self._waiting: deque[_Write] = deque()
         self._leader: _Write | None = None
+        self._shared = False  # Whether the last transaction was for more than one writer.
 
     @property
     def idle(self) -> bool:
@@ -113,7 +124,11 @@ class Channel:
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` and commit. If it raises an `AgentStateError`, it must not have changed anything yet."""
-        write = _Write(work)
+        return await self.write_batched(_run_each, work)
+
+    async def write_batched(self, batch: Batch[Item, T], item: Item) -> T:
+        """Write an item and commit. Items that wait next to each other go to their `batch` in one call."""
+        write = _Write(batch, item)
         self._waiting.append(write)
         self._leader = self._leader or write
         try:
@@ -130,16 +145,19 @@ class Channel:
             if self._leader is write:
                 write.abandoned = True
                 self._hand_on()
-        if write.error:
-            raise write.error
-        result: T = write.result
+        if isinstance(write.outcome, Exception):
+            raise write.outcome
+        result: T = write.outcome
         return result
 
     async def _lead(self, leader: _Write) -> None:
+        if self._shared:
+            await asyncio.sleep(0)  # The writers that it woke may be about to write again, so let them join.
         transaction = _Round(leader, self._waiting)
         try:
             await self._link(writer=True).run(transaction.run, lambda: setattr(leader, "abandoned", True))
         finally:
+            self._shared = len(transaction.group) > 1
             for write in transaction.group:
                 write.done = True
                 write.wake()

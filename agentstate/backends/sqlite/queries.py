@@ -1,43 +1,19 @@
-"""The operations as SQL, each inside a transaction that the caller opened.
-
-An entry's row id, its slot, is its session's key times 2**32 plus its position. So a session's entries lie
-together in order, and need no index to be found.
-"""
+"""Reads as SQL, each inside a transaction that the caller opened."""
 
 import contextlib
 import itertools
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from agentstate.backends.base import (
-    CHUNK_BYTES,
-    Append,
-    Listing,
-    Replace,
-    Row,
-    Selection,
-    Sink,
-    after_append,
-    after_replace,
-    feed,
-    key_digest,
-)
-from agentstate.backends.columns import blob, checksum_of, micros, type_and_track, unblob
-from agentstate.backends.sqlite import changes, originals
+from agentstate.backends.base import CHUNK_BYTES, Listing, Selection, Sink, feed
+from agentstate.backends.columns import blob, checksum_of, micros, unblob
+from agentstate.backends.sqlite.rows import SLOTS, description, find
 from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
-from agentstate.records.codec import META
 from agentstate.records.meta import ListOptions, SessionMeta, keep_last
 from agentstate.records.tracks import COMMON_TRACK, is_wanted
 
-_SLOTS = 2**32
 _ENTRY = "SELECT slot, checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
-_RAISE_FLAG = "REPLACE INTO open_runs VALUES (?)"
-_LOWER_FLAG = "DELETE FROM open_runs WHERE session = ?"
-_FIND_TO_APPEND = f"SELECT key, checksum, meta, change, {changes.LATEST} FROM sessions WHERE id = ?"
-_UPDATE = "UPDATE sessions SET updated_at = ?1, checksum = ?2, meta = ?3 WHERE key = ?4"
-_UPDATE_AND_COUNT = _UPDATE.replace(" WHERE", ", change = ?5 WHERE")
 _MOST_FETCHED = 256
 _Chunk = tuple[Sequence[int], Sequence[bytes]]
 
@@ -48,49 +24,6 @@ class Queries:
     def __init__(self, location: str) -> None:
         self._location = location
 
-    def _find(self, db: sqlite3.Connection, id: str) -> tuple[int, SessionMeta] | tuple[None, None]:
-        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (blob(id),)).fetchone()
-        return (row[0], self._meta(id, *row)) if row else (None, None)
-
-    def _meta(self, id: str, key: int, checksum: int, data: bytes) -> SessionMeta:
-        if type(data) is not bytes or checksum_of(data) != checksum:
-            place = f"row {key} of the table sessions"
-            raise CorruptSession(id, self._location, place, "its description does not match its checksum")
-        return META.decode(data)
-
-    def _floor(self, db: sqlite3.Connection, id: str) -> int:
-        row = db.execute("SELECT sequence FROM deleted WHERE digest = ?", (key_digest(id),)).fetchone()
-        return int(row[0]) if row else 0
-
-    def _describe(
-        self, db: sqlite3.Connection, key: int | None, meta: SessionMeta, *, anew: bool, change: int = 0
-    ) -> int:
-        data = META.encode_checked(meta)
-        row = (micros(meta.updated_at), checksum_of(data), data, key)
-        if key is not None and not anew:
-            db.execute(*((_UPDATE_AND_COUNT, (*row, change)) if change else (_UPDATE, row)))
-            return key
-        cursor = db.execute(
-            "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id, change) "
-            f"VALUES (?,?,?,?,?,?,?, {changes.LATEST} + 1)",
-            (*row, blob(meta.id), blob(meta.owner), blob(meta.parent_id)),
-        )
-        return cursor.lastrowid or 0
-
-    def _insert(self, db: sqlite3.Connection, key: int, position: int, rows: Iterable[Row]) -> int:
-        base, flags = key * _SLOTS, []
-
-        def values() -> Iterator[tuple[object, ...]]:
-            for at, row in enumerate(rows, position):
-                if row.flag is not None:
-                    flags.append(row.flag)
-                yield base + at, *type_and_track(row.track), checksum_of(row.data, at), row.data
-
-        count = db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values()).rowcount
-        if flags:
-            db.execute(_RAISE_FLAG if flags[-1] else _LOWER_FLAG, (key,))
-        return count
-
     def flagged(self, owner: str | None, db: sqlite3.Connection) -> "list[str]":
         """The ids of the sessions with an open run."""
         rows = db.execute(
@@ -99,72 +32,15 @@ class Queries:
         )
         return [unblob(id) for (id,) in rows]
 
-    def append(self, write: Append, db: sqlite3.Connection) -> SessionMeta:
-        """Add rows."""
-        key, current, change = None, None, 0
-        if row := db.execute(_FIND_TO_APPEND, (blob(write.id),)).fetchone():
-            key, checksum, data, own, latest = row
-            current, change = self._meta(write.id, key, checksum, data), 0 if own == latest else latest + 1
-        seen = "SELECT 1 FROM idempotency_keys WHERE session = ? AND digest = ?"
-        if current and write.key and db.execute(seen, (key, write.key)).fetchone():
-            return current
-        meta = after_append(current, 0 if current else self._floor(db, write.id), write)
-        key = self._describe(db, key, meta, anew=write.edit is not None, change=change)
-        self._insert(db, key, meta.entry_count - len(write.rows), write.rows)
-        if write.key:
-            db.execute("INSERT INTO idempotency_keys VALUES (?, ?)", (key, write.key))
-        return meta
-
-    def replace(self, write: Replace, db: sqlite3.Connection) -> SessionMeta:
-        """Replace a session's rows."""
-        key, current = self._find(db, write.meta.id)
-        meta = after_replace(current, 0 if current else self._floor(db, write.meta.id), write, 0)
-        key = self._describe(db, key, meta, anew=True)
-        self._delete_entries(db, key)
-        meta.entry_count = self._insert(db, key, 0, write.rows)
-        self._describe(db, key, meta, anew=False)
-        if write.keys is not None:
-            db.execute("DELETE FROM idempotency_keys WHERE session = ?", (key,))
-            db.executemany("INSERT INTO idempotency_keys VALUES (?, ?)", ((key, each) for each in write.keys))
-        return meta
-
-    def put(self, db: sqlite3.Connection, key: int, meta: SessionMeta, rows: Iterable[Row]) -> None:
-        """Give a session this description and these rows, whatever state it is in."""
-        self._describe(db, key, meta, anew=True)
-        self._delete_entries(db, key)
-        self._insert(db, key, 0, rows)
-
-    def _delete_entries(self, db: sqlite3.Connection, key: int) -> None:
-        db.execute("DELETE FROM entries WHERE slot >= ? AND slot < ?", (key * _SLOTS, (key + 1) * _SLOTS))
-        db.execute(_LOWER_FLAG, (key,))
-
-    def delete(self, id: str, expected_sequence: int | None, db: sqlite3.Connection) -> bool:
-        """Remove a session. A damaged one can be deleted too."""
-        row = db.execute("SELECT key, checksum, meta FROM sessions WHERE id = ?", (blob(id),)).fetchone()
-        if row is None:
-            return False
-        try:
-            sequence = self._meta(id, *row).sequence
-        except CorruptSession:
-            sequence = micros(datetime.now(UTC))  # The sequence is lost, but it was surely below this.
-        if expected_sequence not in (None, sequence):
-            return False
-        db.execute(f"REPLACE INTO deleted VALUES (?, ?, {changes.LATEST} + 1)", (key_digest(id), sequence))
-        self._delete_entries(db, row[0])
-        originals.discard([id], db)
-        db.execute("DELETE FROM idempotency_keys WHERE session = ?", row[:1])
-        db.execute("DELETE FROM sessions WHERE key = ?", row[:1])
-        return True
-
     def read(self, id: str, selection: Selection, sink: Sink, db: sqlite3.Connection) -> SessionMeta:
         """Feed the selected rows to a sink."""
-        key, meta = self._find(db, id)
+        key, meta = find(db, self._location, id)
         if key is None or meta is None:
             raise SessionNotFound(id)
         if selection.on_keys:
             digests = db.execute("SELECT digest FROM idempotency_keys WHERE session = ?", (key,))
             selection.on_keys(digest for (digest,) in digests)
-        base, tracks, last = key * _SLOTS, selection.tracks, selection.last
+        base, tracks, last = key * SLOTS, selection.tracks, selection.last
         span = selection.span(meta.entry_count)
         if not span:
             return meta
@@ -210,13 +86,15 @@ class Queries:
     def _checked(
         self, id: str, base: int, positions: Sequence[int], rows: "list[Any]", tracks: frozenset[str] | None
     ) -> _Chunk:
-        # A checksum is seeded with its position, so it also fails for a row that is out of place.
+        # A checksum is seeded with its slot, so it also fails for a row that is out of place.
         _, checksums, payloads, found_tracks = zip(*rows, strict=True) if rows else ((), (), (), ())
-        if len(rows) != len(positions) or checksums != tuple(map(checksum_of, payloads, positions)):
+        if len(rows) != len(positions) or checksums != tuple(
+            map(checksum_of, payloads, map(base.__add__, positions))
+        ):
             for position, row in itertools.zip_longest(positions, rows):
                 if row is None or row[0] != base + position:
                     raise CorruptSession(id, self._location, f"position {position}", "the entry is missing")
-                if checksum_of(row[2], position) != row[1]:
+                if checksum_of(row[2], row[0]) != row[1]:
                     problem = "the entry does not match its checksum"
                     raise CorruptSession(id, self._location, f"position {position}", problem)
         if tracks is None or not any(found_tracks):
@@ -258,7 +136,7 @@ class Queries:
         def readable() -> Iterator[SessionMeta]:
             for id, *row in rows:
                 try:
-                    yield self._meta(unblob(id), *row)
+                    yield description(self._location, unblob(id), *row)
                 except CorruptSession as error:
                     errors.append(error)
 

@@ -9,10 +9,10 @@ from typing import Any
 from agentstate.backends.base import Row, Sink, feed
 from agentstate.backends.columns import blob, checksum_of, unblob
 from agentstate.backends.recovery import Recovery, Scan, sequence_past_any
-from agentstate.backends.sqlite import originals
+from agentstate.backends.sqlite import originals, writes
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
-from agentstate.backends.sqlite.queries import _SLOTS, Queries
+from agentstate.backends.sqlite.rows import SLOTS
 from agentstate.errors import CorruptSession, SessionNotFound, StorageError
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
@@ -29,8 +29,8 @@ _ONE_BY_ONE = 64
 class SqliteRecovery(Recovery):
     """`channel` gives the running loop's connections."""
 
-    def __init__(self, location: str, queries: Queries, channel: Callable[[], Channel]) -> None:
-        self._location, self._queries, self._channel = location, queries, channel
+    def __init__(self, location: str, channel: Callable[[], Channel]) -> None:
+        self._location, self._channel = location, channel
 
     async def sessions(self) -> tuple[list[str], list[Fault]]:
         try:
@@ -61,8 +61,8 @@ class SqliteRecovery(Recovery):
             row = db.execute(_SESSION, (blob(meta.id),)).fetchone()
             if row != stamp:
                 return None
-            originals.keep(db, meta.id, meta.sequence, row[0], range(row[0] * _SLOTS, (row[0] + 1) * _SLOTS))
-            self._queries.put(db, row[0], meta, rows)
+            originals.keep(db, meta.id, meta.sequence, row[0], range(row[0] * SLOTS, (row[0] + 1) * SLOTS))
+            writes.put(db, row[0], meta, rows)
             return f"the table damaged of {self._location}"
 
         try:
@@ -94,13 +94,13 @@ def _scan(id: str, sink: Sink, db: sqlite3.Connection) -> Scan:
     if row is None:
         raise SessionNotFound(id)
     key, checksum, data, kind, owner, parent_id = row
-    scan, base = Scan(row), key * _SLOTS
+    scan, base = Scan(row), key * SLOTS
     if kind == "blob" and checksum_of(data) == checksum:
         with contextlib.suppress(ValueError, RecursionError):
             scan.meta = META.decode(data)
     stored = 0
     with contextlib.suppress(*(sqlite3.DatabaseError,) if scan.meta else ()):
-        last = db.execute("SELECT max(slot) FROM entries WHERE slot >= ? AND slot < ?", (base, base + _SLOTS))
+        last = db.execute("SELECT max(slot) FROM entries WHERE slot >= ? AND slot < ?", (base, base + SLOTS))
         stored = (last.fetchone()[0] or base - 1) - base + 1
     if scan.meta:
         scan.count, scan.sequence = scan.meta.entry_count, scan.meta.sequence
@@ -125,7 +125,7 @@ def _intact(db: sqlite3.Connection, base: int, scan: Scan) -> Iterator[tuple[int
     expected = 0
     for slot, checksum, data in _readable(db, base, base + scan.count):
         position = slot - base
-        if expected <= position < scan.count and data is not None and checksum_of(data, position) == checksum:
+        if expected <= position < scan.count and data is not None and checksum_of(data, slot) == checksum:
             if position > expected:
                 scan.lost.append((expected, position))
             expected = position + 1

@@ -28,15 +28,17 @@ _TABLES = (
     "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at, id) WHERE owner IS NOT NULL",
     "CREATE INDEX sessions_by_parent ON sessions (parent_id) WHERE parent_id IS NOT NULL",
     "CREATE INDEX sessions_by_change ON sessions (change)",
+    # Rows lie in the order of arrival, so that a commit for many sessions fills a few pages, not one for each.
     """CREATE TABLE entries (
-        slot INTEGER PRIMARY KEY,
+        slot INTEGER NOT NULL,
         type TEXT,
         track TEXT,
         checksum INTEGER NOT NULL,
         data BLOB NOT NULL
     )""",
-    "CREATE INDEX entries_by_type ON entries (type) WHERE type IS NOT NULL",
-    "CREATE INDEX entries_by_track ON entries (track) WHERE track IS NOT NULL",
+    "CREATE UNIQUE INDEX entries_by_slot ON entries (slot)",
+    "CREATE INDEX entries_by_type ON entries (type, slot) WHERE type IS NOT NULL",
+    "CREATE INDEX entries_by_track ON entries (track, slot) WHERE track IS NOT NULL",
     "CREATE TABLE idempotency_keys (session INTEGER, digest BLOB, PRIMARY KEY (session, digest)) WITHOUT ROWID",
     "CREATE TABLE open_runs (session INTEGER PRIMARY KEY)",
     "CREATE TABLE deleted (digest BLOB PRIMARY KEY, sequence INTEGER NOT NULL, change INTEGER NOT NULL) WITHOUT ROWID",
@@ -71,16 +73,20 @@ def create_file(path: str) -> None:
 
 def has_tables(db: sqlite3.Connection, path: str) -> bool:
     """Whether the database is a store, as opposed to empty. Raises if it is anything else."""
-    application, version, objects = db.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if application == APPLICATION_ID:
-        if version != FORMAT_VERSION:
-            raise newer_format(path, version)
-        return True
-    if application or objects:
+    (application,) = db.execute("PRAGMA application_id").fetchone()
+    if application != APPLICATION_ID:
+        # Slower, but of one moment: another process may be creating the tables.
+        application, objects = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
+        ).fetchone()
+        if not application and not objects:
+            return False
+    if application != APPLICATION_ID:
         raise not_a_store(path, "is another program's database")
-    return False
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version != FORMAT_VERSION:
+        raise newer_format(path, version)
+    return True
 
 
 def refuse_foreign_with_wal(path: str) -> None:

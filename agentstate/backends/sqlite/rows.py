@@ -1,0 +1,27 @@
+"""What reads and writes both know of the rows."""
+
+import sqlite3
+
+from agentstate.backends.columns import blob, checksum_of
+from agentstate.errors import CorruptSession
+from agentstate.records.codec import META
+from agentstate.records.meta import SessionMeta
+
+SLOTS = 2**32
+"""An entry's slot is its session's key times this, plus its position."""
+
+SESSION = "SELECT key, checksum, meta FROM sessions WHERE id = ?"
+
+
+def description(location: str, id: str, key: int, checksum: int, data: bytes) -> SessionMeta:
+    """What a session's row holds, if it is intact."""
+    if type(data) is not bytes or checksum_of(data) != checksum:
+        place = f"row {key} of the table sessions"
+        raise CorruptSession(id, location, place, "its description does not match its checksum")
+    return META.decode(data)
+
+
+def find(db: sqlite3.Connection, location: str, id: str) -> tuple[int, SessionMeta] | tuple[None, None]:
+    """A session's key and description."""
+    row = db.execute(SESSION, (blob(id),)).fetchone()
+    return (row[0], description(location, id, *row)) if row else (None, None)
