@@ -1,26 +1,20 @@
 """Peak memory on a huge session, and the longest stall of the event loop on a long one.
 
 Each step runs in a new process. Memory is its peak resident size, the interpreter included. A stall is the
-longest gap between the turns of a task that sleeps for a millisecond at a time.
+longest gap between the ticks of a timer that is set for each millisecond.
 """
 
 import argparse
-import asyncio
-import multiprocessing
-import resource
 import shutil
-import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
 from agentstate import Message, SessionStore, Text, ToolCall, Usage, connect
 from agentstate.exporting import export_file
+from benchmarks.measuring import BACKENDS, Stalls, apart, peak_megabytes, scratch
 
-_NAMES = {"jsonl": "sessions", "sqlite": "agents.db"}
 _CALLS: dict[str, Callable[[SessionStore], Awaitable[object]]] = {
     "load": lambda store: store.load("s"),
     "messages": lambda store: store.session("s").messages(),
@@ -69,43 +63,28 @@ async def _peak(step: str, location: Path, target: Path, count: int) -> str:
         else:
             await store.copy(other)
             assert (await other.session("s").meta()).entry_count == count
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"{peak / 1e6:.0f} MB in {time.perf_counter() - started:.1f} s"
+    return f"{peak_megabytes():.0f} MB in {time.perf_counter() - started:.1f} s"
 
 
 async def _stall(call: str, location: Path) -> str:
     async with connect(location) as store:
         await store.session("s").meta()
-        task = asyncio.ensure_future(_CALLS[call](store))
-        longest = 0.0
-        started = last = time.perf_counter()
-        while not task.done():
-            await asyncio.sleep(0.001)
-            now = time.perf_counter()
-            longest, last = max(longest, now - last), now
-        await task
-    return f"{longest * 1000:.0f} ms of {last - started:.2f} s"
-
-
-def _run(function: Callable[..., Any], *arguments: object) -> object:
-    return asyncio.run(function(*arguments))
-
-
-def _apart(function: Callable[..., Any], *arguments: object) -> object:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run, function, *arguments).result()
+        stalls, started = Stalls(), time.perf_counter()
+        with stalls:
+            _kept = await _CALLS[call](store)  # Freeing the result is not part of the call.
+        return f"{stalls.longest * 1000:.0f} ms of {time.perf_counter() - started:.2f} s"
 
 
 def _memory(folder: Path, megabytes: int, size: int) -> None:
     count = -(-megabytes * 1_000_000 // size)
     print(f"Peak memory, {count:,} entries of {size:,} bytes (target: under 200 MB)")
-    for (backend, name), other in zip(_NAMES.items(), reversed(_NAMES), strict=True):
+    for (backend, name), other in zip(BACKENDS.items(), reversed(BACKENDS), strict=True):
         place = folder / backend
         place.mkdir()
-        _apart(_fill_huge, place / name, count, size)
+        apart(_fill_huge, place / name, count, size)
         for step in ("iterate", "export as agentstate", "export as html", f"copy to {other}", "verify"):
             print(
-                f"  {backend} {step}: {_apart(_peak, step, place / name, place / _NAMES[other], count)}",
+                f"  {backend} {step}: {apart(_peak, step, place / name, place / BACKENDS[other], count)}",
                 flush=True,
             )
         shutil.rmtree(place)
@@ -113,10 +92,10 @@ def _memory(folder: Path, megabytes: int, size: int) -> None:
 
 def _stalls(folder: Path, count: int) -> None:
     print(f"Longest stall, {count:,} entries (target: 50 ms)")
-    for backend, name in _NAMES.items():
-        _apart(_fill_long, folder / name, count)
+    for backend, name in BACKENDS.items():
+        apart(_fill_long, folder / name, count)
         for call in _CALLS:
-            print(f"  {backend} {call}: {_apart(_stall, call, folder / name)}", flush=True)
+            print(f"  {backend} {call}: {apart(_stall, call, folder / name)}", flush=True)
 
 
 def main(argv: list[str]) -> None:
@@ -127,8 +106,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--entries", type=int, default=100_000, help="of the long session; 0 leaves it out")
     parser.add_argument("--folder", help="where to make the stores, which are removed afterwards")
     arguments = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+    with scratch(arguments.folder) as folder:
         if arguments.megabytes:
-            _memory(Path(folder), arguments.megabytes, arguments.entry_bytes)
+            _memory(folder, arguments.megabytes, arguments.entry_bytes)
         if arguments.entries:
-            _stalls(Path(folder), arguments.entries)
+            _stalls(folder, arguments.entries)

@@ -3,14 +3,12 @@
 import argparse
 import asyncio
 import itertools
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import agentstate
 from agentstate import Message
+from benchmarks.measuring import BACKENDS, disk_bytes, scratch
 
-_BACKENDS = {"JSONL": "sessions", "SQLite": "agents.db"}
 _WAYS = ("none", "in the turn's write", "in its own write")
 
 
@@ -20,7 +18,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--turns", type=int, default=1000)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1024, 200], help="bytes of text a message")
     options = parser.parse_args(argv)
-    for (backend, name), size in itertools.product(_BACKENDS.items(), options.sizes):
+    for (backend, name), size in itertools.product(BACKENDS.items(), options.sizes):
         without, *others = (asyncio.run(_disk(name, options.turns, size, way)) for way in _WAYS)
         for way, used in zip(_WAYS[1:], others, strict=True):
             print(f"{backend:7}{size:5} B  {way:20}{used:10,} B /{without:10,} B{used / without:6.2f}x")
@@ -28,8 +26,8 @@ def main(argv: Sequence[str]) -> None:
 
 async def _disk(name: str, turns: int, size: int, way: str) -> int:
     """The bytes of all files once the store is closed. Syncing changes no size, so it is off."""
-    with tempfile.TemporaryDirectory(prefix="agentstate-bench-") as folder:
-        async with agentstate.connect(Path(folder, name), fsync=False) as store:
+    with scratch() as folder:
+        async with agentstate.connect(folder / name, fsync=False) as store:
             session = store.session("s")
             for number in range(turns):
                 turn = [Message.user("q" * size), Message.assistant("a" * size)]
@@ -39,4 +37,4 @@ async def _disk(name: str, turns: int, size: int, way: str) -> int:
                     await session.append(*turn)
                 if way == "in its own write":
                     await session.checkpoint(f"turn-{number}")
-        return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+        return disk_bytes(folder)

@@ -1,23 +1,25 @@
-"""The stores that are compared, behind one small interface. All of them sync each write to disk."""
+"""The small interface that stores are compared behind, with agentstate and the bare limit."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import agentstate
+import msgspec
 
-PEER = "SQLiteSession"
-_SYNCHRONOUS_FULL = 2
-
-
-class Skipped(Exception):
-    """A contender cannot take part here. The message says why."""
+from agentstate import Message, SessionStore
 
 
 class Contender(ABC):
-    """An open store. Messages are in the store's own type, so that no conversion is timed."""
+    """A store. Messages are in the store's own type, so that no conversion is timed."""
+
+    async def open(self) -> None:  # noqa: B027
+        """Whatever must be awaited before the first call."""
+
+    async def synchronous(self) -> int | None:
+        """`PRAGMA synchronous`, from a store that leaves it to the SQLite build."""
+        return None
 
     @abstractmethod
     def message(self, text: str) -> Any:
@@ -41,74 +43,62 @@ class Contender(ABC):
 
 
 class AgentState(Contender):
-    """agentstate with its default settings."""
+    """A `SessionStore`. `prefix` keeps the ids apart from any that it holds already."""
 
-    def __init__(self, location: str | Path, **options: Any) -> None:
-        self._store = agentstate.connect(location, **options)
+    def __init__(self, store: SessionStore, prefix: str = "") -> None:
+        self._store, self._prefix = store, prefix
 
-    def message(self, text: str) -> agentstate.Message:
-        return agentstate.Message.user(text)
+    def message(self, text: str) -> Message:
+        return Message.user(text)
 
-    def text(self, message: agentstate.Message) -> str:
+    def text(self, message: Message) -> str:
         return message.text
 
     async def append(self, session_id: str, messages: Sequence[Any]) -> None:
-        await self._store.session(session_id).append(*messages)
+        await self._store.session(self._prefix + session_id).append(*messages)
 
     async def load(self, session_id: str, last: int | None = None) -> Sequence[Any]:
-        return await self._store.session(session_id).messages(last)
+        return await self._store.session(self._prefix + session_id).messages(last)
 
     async def close(self) -> None:
         await self._store.close()
 
 
-class OpenAIAgents(Contender):
-    """The OpenAI Agents SDK's `SQLiteSession` on a file, with its default settings."""
+class Plain(msgspec.Struct, gc=False):
+    """A message as plain JSON, which is what disk is measured against."""
+
+    role: str
+    content: str
+
+
+class Bare(Contender):
+    """The limit: write and fdatasync on an open file, and read and decode. No thread, lock or checksum."""
 
     def __init__(self, folder: Path) -> None:
-        try:
-            from agents import SQLiteSession
-        except ImportError as error:
-            raise Skipped("openai-agents is not installed; it is in the `bench` extra") from error
-        self._open = partial(SQLiteSession, db_path=folder / "peer.db")
-        self._sessions: dict[str, SQLiteSession] = {}
-        self._check_durability()
+        self._folder = folder
+        self._files: dict[str, int] = {}
+        self._encode = msgspec.json.Encoder().encode_lines
+        self._decode = msgspec.json.Decoder(Plain).decode_lines
+        self._sync = getattr(os, "fdatasync", os.fsync)
 
-    def _check_durability(self) -> None:
-        # The SDK leaves this setting to the SQLite build, and some builds do not sync each WAL commit.
-        probe = self._open("probe")
-        try:
-            (level,) = probe._get_connection().execute("PRAGMA synchronous").fetchone()
-        finally:
-            probe.close()
-        if level < _SYNCHRONOUS_FULL:
-            raise Skipped(f"its PRAGMA synchronous is {level} here, so it does not sync each commit")
+    def message(self, text: str) -> Plain:
+        return Plain("user", text)
 
-    def _session(self, session_id: str) -> Any:
-        if session_id not in self._sessions:
-            self._sessions[session_id] = self._open(session_id)
-        return self._sessions[session_id]
-
-    def message(self, text: str) -> dict[str, str]:
-        return {"role": "user", "content": text}
-
-    def text(self, message: dict[str, str]) -> str:
-        return message["content"]
+    def text(self, message: Plain) -> str:
+        return message.content
 
     async def append(self, session_id: str, messages: Sequence[Any]) -> None:
-        await self._session(session_id).add_items(messages)
+        if session_id not in self._files:
+            self._files[session_id] = os.open(
+                self._folder / session_id, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+            )
+        os.write(self._files[session_id], self._encode(messages))
+        self._sync(self._files[session_id])
 
     async def load(self, session_id: str, last: int | None = None) -> Sequence[Any]:
-        items: list[Any] = await self._session(session_id).get_items(last)
-        return items
+        messages = self._decode((self._folder / session_id).read_bytes())
+        return messages[-last:] if last else messages
 
     async def close(self) -> None:
-        for session in self._sessions.values():
-            session.close()
-
-
-CONTENDERS: dict[str, Callable[[Path], Contender]] = {
-    PEER: OpenAIAgents,
-    "JSONL": lambda folder: AgentState(folder / "sessions"),
-    "SQLite": lambda folder: AgentState(folder / "agents.db"),
-}
+        for file in self._files.values():
+            os.close(file)

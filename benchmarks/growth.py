@@ -1,62 +1,121 @@
-"""What a call costs on a long session, over its cost on a short one, each time in a freshly opened store."""
+"""What a call costs in a large store, over its cost in a small one. Each call gets a freshly opened store."""
 
-import argparse
 import asyncio
 import statistics
-import tempfile
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
-import agentstate
-from agentstate import Message, Session, SummarizingCompactor, ToolCall
+from agentstate import Message, SessionStore, SummarizingCompactor, ToolCall
+from benchmarks.entrants import Entrant
+from benchmarks.measuring import expect, in_turn
+from benchmarks.results import Growth
+from benchmarks.workloads import LAST, Sizes, texts
 
-CALLS: dict[str, Callable[[Session], Awaitable[object]]] = {
-    "paused state": lambda session: session.paused(),
-    "compacted context": lambda session: session.context(),
-}
-_BACKENDS = {"JSONL": "sessions", "SQLite": "agents.db"}
+CALLS = ("last 50", "latest state", "paused state", "compacted context", "append")
 _BATCH = 1000
+_PAGE = 50
+_FILLERS = 16
+_PROMPT = "Book it"
+_STATE = {"step": 1}
 
 
-def main(argv: Sequence[str]) -> None:
-    """Run the suite and print its table."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks growth", description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs=2, default=[1000, 100_000], metavar=("SHORT", "LONG"))
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--dir", default=".", help="a folder on the disk to measure; default: this one")
-    options = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory(prefix="agentstate-bench-", dir=options.dir) as folder:
-        for backend, name in _BACKENDS.items():
-            places = [Path(folder, str(size), name) for size in options.sizes]
-            for place, size in zip(places, options.sizes, strict=True):
-                asyncio.run(_fill(place, size))
-            for title, call in CALLS.items():
-                short, long = asyncio.run(_measure(places, call, options.rounds))
-                print(f"{backend:7}{title:20}{short * 1000:8.3f} ms{long * 1000:8.3f} ms{long / short:7.2f}x")
+class _Call(NamedTuple):
+    run: Callable[[SessionStore], Awaitable[Any]]
+    is_right: Callable[[Any], bool]
 
 
-async def _fill(place: Path, size: int) -> None:
+async def by_length(entrant: Entrant, sizes: Sizes, rounds: int) -> list[Growth]:
+    """The five calls on a long session, and on one a hundredth of its length."""
+    lengths = {"short": max(sizes.entries // 100, LAST), "long": max(sizes.entries, LAST)}
+    for place, length in lengths.items():
+        await _fill_session(entrant.store(place, fsync=False), length, sizes.message_bytes)
+    message = Message.user(texts(1, sizes.message_bytes)[0])
+    calls = (
+        _Call(
+            lambda store: store.session("s").messages(LAST),
+            lambda got: len(got) == LAST and got[-2].text == _PROMPT,
+        ),
+        _Call(lambda store: store.session("s").load_state(), lambda got: got == _STATE),
+        _Call(lambda store: store.session("s").paused(), lambda got: got is not None),
+        _Call(
+            lambda store: store.session("s").context(), lambda got: any(each.text == _PROMPT for each in got)
+        ),
+        # Last, because it changes what the others would read.
+        _Call(lambda store: store.session("s").append(message), lambda got: got.entry_count > LAST),
+    )
+    span = f"{lengths['long']:,} entries over {lengths['short']:,}"
+    return [
+        await _compare(entrant, name, f"{name}, {span}", ("short", "long"), call, rounds * 10)
+        for name, call in zip(CALLS, calls, strict=True)
+    ]
+
+
+async def listing(entrant: Entrant, sizes: Sizes, rounds: int) -> list[Growth]:
+    """Listing long sessions against short ones, and a page of many sessions against a page of few."""
+    many, length = sizes.sessions, sizes.session_length
+    page = min(_PAGE, many)
+    few = max(many // 100, page)
+    messages = [Message.user(text) for text in texts(length, sizes.message_bytes)]
+    for place, count, each in (("few", few, 1), ("many", many, 1), ("many-long", many, length)):
+        await _fill_sessions(entrant.store(place, fsync=False), count, messages[:each])
+    whole = _Call(lambda store: store.list(), lambda got: len({meta.id for meta in got}) == many)
+    paged = _Call(lambda store: store.list(limit=page), lambda got: len({meta.id for meta in got}) == page)
+    return [
+        await _compare(
+            entrant,
+            "list",
+            f"list {many:,} sessions, {length} messages each over 1",
+            ("many", "many-long"),
+            whole,
+            rounds,
+        ),
+        await _compare(
+            entrant,
+            "page",
+            f"page of {page}, {many:,} sessions over {few:,}",
+            ("few", "many"),
+            paged,
+            rounds * 2,
+        ),
+    ]
+
+
+async def _fill_session(store: SessionStore, length: int, message_bytes: int) -> None:
     compactor = SummarizingCompactor(normal_budget=30_000)
-    text = "the agent asked for a flight and was offered two seats on Tuesday " * 15
-    async with agentstate.connect(place) as store:
+    async with store:
         session = store.session("s")
-        for start in range(0, size, _BATCH):
-            numbers = range(start, min(start + _BATCH, size))
-            await session.append(*(Message("assistant" if n % 2 else "user", text) for n in numbers))
+        await session.save_state(_STATE)  # As far from the end as it can be.
+        for start in range(0, length, _BATCH):
+            batch = enumerate(texts(min(_BATCH, length - start), message_bytes, start))
+            await session.append(*(Message("assistant" if n % 2 else "user", text) for n, text in batch))
             await session.compact(compactor)
-        async with session.run("Book it") as run:  # Left with a call open, so paused.
+        async with session.run(_PROMPT) as run:  # Left with a call open, so paused.
             await run.add(Message.assistant(ToolCall("c1", "book")))
 
 
-async def _measure(
-    places: list[Path], call: Callable[[Session], Awaitable[object]], rounds: int
-) -> list[float]:
-    seconds: dict[Path, list[float]] = {place: [] for place in places}
-    for number in range(rounds):
-        for place in places[:: -1 if number % 2 else 1]:
-            async with agentstate.connect(place) as store:
+async def _fill_sessions(store: SessionStore, count: int, messages: list[Message]) -> None:
+    numbers = iter(range(count))
+
+    async def fill() -> None:
+        for number in numbers:
+            await store.append(f"s{number}", messages)
+
+    async with store:
+        await asyncio.gather(*(fill() for _ in range(_FILLERS)))
+
+
+async def _compare(
+    entrant: Entrant, name: str, title: str, places: tuple[str, str], call: _Call, repeats: int
+) -> Growth:
+    seconds: dict[str, list[float]] = {place: [] for place in places}
+    for number in range(repeats):
+        for place in in_turn(places, number):
+            async with entrant.store(place) as store:
                 start = time.perf_counter()
-                await call(store.session("s"))
+                got = await call.run(store)
                 seconds[place].append(time.perf_counter() - start)
-    return [statistics.median(each) for each in seconds.values()]
+            expect(call.is_right(got), f"the right answer on {entrant.name} for {title}")
+            del got  # Or the next call would pay for freeing it.
+    small, large = map(statistics.median, seconds.values())
+    return Growth(name, title, entrant.name, small, large, large / small)

@@ -5,7 +5,6 @@ import contextlib
 import os
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +16,9 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 import agentstate
 from agentstate.integrations.langgraph import AgentStateSaver
+from benchmarks.measuring import BACKENDS, disk_bytes, scratch
 
 _OFFICIAL = "SqliteSaver"
-_BACKENDS = {"JSONL": "sessions", "SQLite": "agents.db"}
 _TIMED_TURNS = 20
 
 
@@ -29,16 +28,14 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--turns", type=int, default=400)
     turns = parser.parse_args(argv).turns
     os.environ["LANGSMITH_TRACING"] = "false"
-    with tempfile.TemporaryDirectory(prefix="agentstate-bench-") as root:
-        folders = {name: Path(root, name) for name in (_OFFICIAL, *_BACKENDS)}
+    with scratch() as root:
+        folders = {name: root / name for name in (_OFFICIAL, *BACKENDS)}
         times: dict[str, list[float]] = {name: [] for name in folders}
         sizes: dict[str, list[float]] = {name: [] for name in folders}
         for half in (turns // 2, turns - turns // 2):
             _run(folders, half, times)
             for name, folder in folders.items():
-                sizes[name].append(
-                    sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
-                )
+                sizes[name].append(disk_bytes(folder) / 1e6)
     last = {name: statistics.median(each[-_TIMED_TURNS:]) for name, each in times.items()}
     print(f"{'':12}{'MB halfway':>12}{'MB at end':>12}{'ms a turn':>12}  (median of the last {_TIMED_TURNS})")
     for name, (halfway, end) in sizes.items():
@@ -64,7 +61,7 @@ def _run(folders: dict[str, Path], turns: int, times: dict[str, list[float]]) ->
             if name == _OFFICIAL:
                 saver: Any = stack.enter_context(SqliteSaver.from_conn_string(str(folder / "official.db")))
             else:
-                saver = AgentStateSaver(agentstate.connect(folder / _BACKENDS[name]))
+                saver = AgentStateSaver(agentstate.connect(folder / BACKENDS[name]))
                 stack.enter_context(agentstate.SyncSessionStore(saver.store))
             graphs[name] = builder.compile(checkpointer=saver)
         for _ in range(turns):

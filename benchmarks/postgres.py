@@ -7,23 +7,22 @@ import itertools
 import random
 import statistics
 import time
-import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any
-
-import asyncpg
+from collections.abc import Awaitable, Callable, Sequence
 
 import agentstate
 from agentstate import Message, RunPaused, SessionMeta, SessionStore, ToolCall
-from benchmarks.contenders import AgentState, Contender, OpenAIAgents
-from benchmarks.workloads import Sizes, WrongResult, workloads
+from benchmarks.contenders import AgentState, Contender
+from benchmarks.entrants import execute, schemas
+from benchmarks.measuring import expect, in_turn
+from benchmarks.peers import AgentsSessions
+from benchmarks.workloads import Sizes, workload
 
 _POOL = 10
 _WAITING = 20
 _LONG_SESSIONS = 100
 
 
-class SqlAlchemy(OpenAIAgents):
+class SqlAlchemy(AgentsSessions):
     """`SQLAlchemySession` on asyncpg, with one engine for all sessions and a pool as large as ours."""
 
     def __init__(self, url: str, schema: str) -> None:
@@ -36,8 +35,7 @@ class SqlAlchemy(OpenAIAgents):
             max_overflow=0,
             connect_args={"server_settings": {"search_path": schema}},
         )
-        self._open: Any = lambda id: SQLAlchemySession(id, engine=self._engine, create_tables=id == "first")
-        self._sessions = {}
+        super().__init__(lambda id: SQLAlchemySession(id, engine=self._engine, create_tables=id == "first"))
 
     async def close(self) -> None:
         await self._engine.dispose()
@@ -54,47 +52,33 @@ def main(argv: Sequence[str]) -> None:
         "--sessions", type=int, default=100_000, help="in the large store, with 10 entries for each"
     )
     options = parser.parse_args(argv)
-    if options.only != "scale":
-        asyncio.run(_beside_peer(options.url, Sizes(appends=200, messages=options.messages), options.rounds))
-    if options.only != "peer":
-        asyncio.run(_scale(options.url, options.sessions, options.rounds))
+    with schemas(options.url) as prefix:
+        if options.only != "scale":
+            sizes = Sizes(appends=200, messages=options.messages)
+            asyncio.run(_beside_peer(options.url, prefix, sizes, options.rounds))
+        if options.only != "peer":
+            asyncio.run(_scale(options.url, prefix, options.sessions, options.rounds))
 
 
-@contextlib.asynccontextmanager
-async def _new_schema(url: str) -> AsyncIterator[str]:
-    name = f"bench_{uuid.uuid4().hex}"
-    await _execute(url, f"CREATE SCHEMA {name}")
-    try:
-        yield name
-    finally:
-        await _execute(url, f"DROP SCHEMA {name} CASCADE")
-
-
-async def _execute(url: str, statement: str) -> None:
-    connection = await asyncpg.connect(url)
-    try:
-        await connection.execute(statement)
-    finally:
-        await connection.close()
-
-
-async def _beside_peer(url: str, sizes: Sizes, rounds: int) -> None:
+async def _beside_peer(url: str, prefix: str, sizes: Sizes, rounds: int) -> None:
+    await execute(url, f"CREATE SCHEMA {prefix}peer")
     async with contextlib.AsyncExitStack() as stack:
-        ours, theirs = [await stack.enter_async_context(_new_schema(url)) for _ in range(2)]
-        stores: list[Contender] = [SqlAlchemy(url, theirs), AgentState(url, schema=ours, pool_size=_POOL)]
-        chosen = [work for name, work in workloads(sizes).items() if name != "load"]
+        ours = agentstate.connect(url, schema=f"{prefix}ours", pool_size=_POOL)
+        stores: list[Contender] = [SqlAlchemy(url, f"{prefix}peer"), AgentState(ours)]
+        chosen = [workload(name, sizes) for name in ("append", "concurrent", "load-batch", "last")]
         for store in stores:
             stack.push_async_callback(store.close)
             await store.append("first", [store.message("makes the tables")])
-            await next(work.fill for work in chosen if work.fill)(store)
-        print(f"{'':36}{'SQLAlchemySession':>18}{'agentstate':>13}{'speed':>8}")
-        for index, workload in enumerate(chosen):
+            await workload("load-batch", sizes).fill(store)
+        print(f"{'':40}{'SQLAlchemySession':>18}{'agentstate':>13}{'speed':>8}")
+        for index, work in enumerate(chosen):
             seconds: dict[Contender, list[float]] = {store: [] for store in stores}
             for number in range(rounds):
-                for store in stores[:: -1 if number % 2 else 1]:
-                    seconds[store].append(await workload.measure(store, index * rounds + number))
+                for store in in_turn(stores, number):
+                    timed = await work.measure(store, index * rounds + number, contextlib.nullcontext())
+                    seconds[store].append(timed.each)
             peer, own = map(statistics.median, seconds.values())
-            print(f"{workload.title:36}{peer * 1000:15.3f} ms{own * 1000:10.3f} ms{peer / own:7.2f}x")
+            print(f"{work.title:40}{peer * 1000:15.3f} ms{own * 1000:10.3f} ms{peer / own:7.2f}x")
 
 
 async def _fill(store: SessionStore, sessions: int) -> None:
@@ -116,27 +100,26 @@ async def _fill(store: SessionStore, sessions: int) -> None:
                 await run.call_tool((await run.open_calls())[0], print, needs_approval=True)
 
 
-async def _scale(url: str, sessions: int, rounds: int) -> None:
+async def _scale(url: str, prefix: str, sessions: int, rounds: int) -> None:
     pick = random.Random(0).randrange
 
-    async def expect(count: int, found: Awaitable[Sequence[object]]) -> None:
-        if len(await found) != count:
-            raise WrongResult(f"a call did not give {count} results")
+    async def counted(count: int, found: Awaitable[Sequence[object]]) -> None:
+        expect(len(await found) == count, f"{count} results")
 
     calls: dict[str, Callable[[SessionStore, int], Awaitable[object]]] = {
         "append": lambda store, size: store.append(str(pick(size)), [Message.user("x" * 1024)]),
-        "last 50": lambda store, size: expect(50, store.session(str(pick(_LONG_SESSIONS))).messages(50)),
-        "page of 50": lambda store, size: expect(50, store.list(limit=50)),
-        f"{_WAITING} pending approvals": lambda store, size: expect(_WAITING, store.pending()),
+        "last 50": lambda store, size: counted(50, store.session(str(pick(_LONG_SESSIONS))).messages(50)),
+        "page of 50": lambda store, size: counted(50, store.list(limit=50)),
+        f"{_WAITING} pending approvals": lambda store, size: counted(_WAITING, store.pending()),
     }
     async with contextlib.AsyncExitStack() as stack:
         stores: dict[int, SessionStore] = {}
         for size in (sessions // 10, sessions):
-            schema = await stack.enter_async_context(_new_schema(url))
+            schema = f"{prefix}{size}"
             async with agentstate.connect(url, schema=schema, fsync=False) as filling:
                 await _fill(filling, size)
             stores[size] = await stack.enter_async_context(agentstate.connect(url, schema=schema))
-        print(f"\n{'Sessions':36}{sessions // 10:18,}{sessions:13,}{'cost':>8}")
+        print(f"\n{'Sessions':40}{sessions // 10:18,}{sessions:13,}{'cost':>8}")
         for title, call in calls.items():
             seconds: dict[int, list[float]] = {size: [] for size in stores}
             for _, (size, store) in itertools.product(range(20 * rounds), stores.items()):
@@ -144,4 +127,4 @@ async def _scale(url: str, sessions: int, rounds: int) -> None:
                 await call(store, size)
                 seconds[size].append(time.perf_counter() - start)
             small, large = map(statistics.median, seconds.values())
-            print(f"{title:36}{small * 1000:15.3f} ms{large * 1000:10.3f} ms{large / small:7.2f}x")
+            print(f"{title:40}{small * 1000:15.3f} ms{large * 1000:10.3f} ms{large / small:7.2f}x")

@@ -1,19 +1,13 @@
 """Search speed on generated text, beside plain whoosh and SQLite FTS5. Each contender has its own process."""
 
 import argparse
-import asyncio
 import itertools
-import multiprocessing
 import random
-import resource
 import sqlite3
 import statistics
-import sys
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -25,6 +19,7 @@ from agentstate.search.index import SearchIndex
 from agentstate.search.options import SessionSearchOptions
 from agentstate.search.tantivy_index import TantivyIndex
 from agentstate.search.whoosh_index import WhooshIndex
+from benchmarks.measuring import apart, p99, peak_megabytes, scratch
 
 _RESULTS = 10
 _SESSION = 100
@@ -213,14 +208,8 @@ async def _measure(engine: Engine, size: int, queries: int, folder: Path) -> Fig
             if len(shown) != 1 or word not in shown[0]:
                 raise RuntimeError(f"a search for the appended {word} gave {shown}")
             after_append.append(took)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    p99 = statistics.quantiles(times, n=100, method="inclusive")[-1]
-    return Figures(size / seconds, statistics.median(times), p99, statistics.median(after_append), peak)
-
-
-def _run(engine: Engine, size: int, queries: int) -> Figures:
-    with tempfile.TemporaryDirectory(prefix="agentstate-bench-") as folder:
-        return asyncio.run(_measure(engine, size, queries, Path(folder)))
+    median = statistics.median
+    return Figures(size / seconds, median(times), p99(times), median(after_append), peak_megabytes())
 
 
 def main(argv: Sequence[str]) -> None:
@@ -244,8 +233,8 @@ def main(argv: Sequence[str]) -> None:
     )
     results: dict[tuple[str, int], Figures] = {}
     for name, size in itertools.product(options.only, options.sizes):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            got = pool.submit(_run, engines[name](options.store), size, options.queries).result()
+        with scratch() as folder:
+            got = apart(_measure, engines[name](options.store), size, options.queries, folder)
         results[name, size] = got
         times = f"{got.median:11.2f}{got.p99:9.1f}{got.after_append:14.1f}"
         print(f"{name:13}{size:9,}{got.rate:11,.0f}{times}{got.memory:9.0f}", flush=True)

@@ -10,7 +10,6 @@ import json
 import re
 import sqlite3
 import statistics
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from agentstate.search.index import SearchIndex
 from agentstate.search.options import SessionSearchOptions
 from agentstate.search.tantivy_index import TantivyIndex
 from agentstate.search.whoosh_index import WhooshIndex
+from benchmarks.measuring import scratch
 
 _RESULTS = 10
 _ENGINES: dict[str, Callable[[], SearchIndex]] = {"whoosh": WhooshIndex, "tantivy": TantivyIndex}
@@ -108,7 +108,7 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_args(argv)
     conversations = [read(sample) for sample in json.loads(options.data.read_bytes())]
     _print("plain FTS5", [plain_recalls(each) for each in conversations])
-    with tempfile.TemporaryDirectory(prefix="agentstate-bench-") as folder:
+    with scratch() as folder:
         for name in options.only:
             runs = (
                 recalls(each, f"{folder}/{name}{number}.db", _ENGINES[name]())

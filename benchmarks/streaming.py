@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import agentstate
 from agentstate import SessionMeta, StreamChunk
+from benchmarks.measuring import BACKENDS, scratch
 
 
 def main(argv: Sequence[str]) -> None:
@@ -20,9 +20,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--pieces", type=int, default=500)
     parser.add_argument("--dir", default=".", help="a folder on the disk to measure; default: this one")
     options = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory(prefix="agentstate-bench-", dir=options.dir) as folder:
-        for backend, name in {"JSONL": "sessions", "SQLite": "agents.db"}.items():
-            waits, writes = asyncio.run(_stream(Path(folder, name), options.pieces))
+    with scratch(options.dir) as folder:
+        for backend, name in BACKENDS.items():
+            waits, writes = asyncio.run(_stream(folder / name, options.pieces))
             print(
                 f"{backend:7}{len(waits)} pieces in {writes} writes: median {statistics.median(waits) * 1000:.0f} ms,"
                 f" longest {max(waits) * 1000:.0f} ms"

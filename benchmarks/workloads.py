@@ -1,108 +1,158 @@
-"""What the store benchmark times. Each workload checks what it wrote or read, outside the timing."""
+"""What the stores are compared on. Each workload checks what it wrote or read, outside the timing."""
 
 import asyncio
 import gc
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from benchmarks.contenders import Contender
+from benchmarks.measuring import expect
 
-_LAST = 50
+NAMES = ("append", "concurrent", "load", "load-batch", "last")
+LAST = 50
+_WARMING_READS = 20
 _WORDS = "the agent asked for a flight to Lisbon and was offered two seats on Tuesday morning"
 
+Watch = AbstractContextManager[None]  # Entered around just the work that is timed.
 
-class WrongResult(Exception):
-    """A store gave back something other than what was put in."""
+
+def _size(default: int, about: str) -> int:
+    return field(default=default, metadata={"help": about})
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """How much work a round is."""
+    """How much work there is. Each field is an option."""
 
-    message_bytes: int = 1024
-    appends: int = 500
-    messages: int = 10_000
-    writers: int = 64
-    appends_per_writer: int = 20
+    message_bytes: int = _size(1024, "of text in a message")
+    appends: int = _size(500, "by one writer in a round")
+    writers: int = _size(64, "that append at once, each to a session of its own")
+    appends_per_writer: int = _size(20, "by each of those in a round")
+    messages: int = _size(10_000, "in the session that is loaded")
+    capped_messages: int = _size(200, "the same for the slow peers, which also get a tenth of the appends")
+    entries: int = _size(100_000, "in the long session of `growth`; the short one has a hundredth")
+    sessions: int = _size(10_000, "for `listing` and `memory`")
+    session_length: int = _size(30, "of the long sessions of `listing`; the short ones have one message")
+    memory_appends: int = _size(200_000, "for `memory`; the target's size is 1000000")
+
+    def capped(self) -> "Sizes":
+        """The work for the slow peers."""
+        return replace(
+            self,
+            appends=max(self.appends // 10, 1),
+            appends_per_writer=max(self.appends_per_writer // 10, 1),
+            messages=min(self.messages, self.capped_messages),
+        )
+
+
+class Round(NamedTuple):
+    """Seconds: all of the work over its number of calls, and what each call took."""
+
+    each: float
+    calls: list[float]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`measure` runs one round and returns seconds per `unit`. `fill` runs once, before all rounds."""
+    """`measure` runs one round. Before all rounds, `history` is stored in writes of `batch` messages."""
 
     title: str
-    unit: str
-    measure: Callable[[Contender, int], Awaitable[float]]
-    fill: Callable[[Contender], Awaitable[None]] | None = None
+    measure: Callable[[Contender, int, Watch], Awaitable[Round]]
+    history: Sequence[str] = ()
+    batch: int = 1
+
+    async def fill(self, store: Contender) -> None:
+        """Store what the rounds read."""
+        for start in range(0, len(self.history), self.batch):
+            await store.append(
+                "history", [store.message(text) for text in self.history[start : start + self.batch]]
+            )
 
 
-def workloads(sizes: Sizes) -> dict[str, Workload]:
-    """The workloads, by the names that `--only` takes."""
-    history = _texts(sizes.messages, sizes.message_bytes)
-    singly = partial(_fill, history, 1)
-    load = partial(_read, history, None, 3)
-    one_writer = [_texts(sizes.appends, sizes.message_bytes)]
-    many = [_texts(sizes.appends_per_writer, sizes.message_bytes, seed) for seed in range(sizes.writers)]
-    count = f"{sizes.messages:,}"
-    return {
-        "append": Workload("durable append, one writer", "append", partial(_write, one_writer)),
-        "concurrent": Workload(f"durable append, {sizes.writers} writers", "append", partial(_write, many)),
-        "load": Workload(f"load {count}, appended one by one", "load", load, singly),
-        "load-batch": Workload(
-            f"load {count}, appended at once", "load", load, partial(_fill, history, len(history))
-        ),
-        "last": Workload(f"last {_LAST} of {count}", "load", partial(_read, history, _LAST, 200), singly),
-    }
+def workload(name: str, sizes: Sizes) -> Workload:
+    """One of `NAMES`."""
+    if name == "append":
+        writers = [texts(sizes.appends, sizes.message_bytes)]
+        return Workload(f"append, one writer, {sizes.appends:,} a round", partial(_write, writers))
+    if name == "concurrent":
+        writers = [
+            texts(sizes.appends_per_writer, sizes.message_bytes, seed) for seed in range(sizes.writers)
+        ]
+        return Workload(
+            f"append, {sizes.writers} sessions at once, {sizes.appends_per_writer} each a round",
+            partial(_write, writers),
+        )
+    history = texts(sizes.messages, sizes.message_bytes)
+    if name == "last":
+        return Workload(f"last {LAST} of {len(history):,}", partial(_read, history, LAST, 20), history)
+    way, batch = ("one by one", 1) if name == "load" else ("at once", len(history))
+    return Workload(
+        f"load {len(history):,}, appended {way}", partial(_read, history, None, 3), history, batch
+    )
 
 
-def _texts(count: int, size: int, seed: int = 0) -> list[str]:
+@cache
+def _prose(size: int) -> str:
+    return " ".join(random.Random(0).choices(_WORDS.split(), k=size))
+
+
+def texts(count: int, size: int, seed: int = 0) -> list[str]:
     """Texts of `size` bytes, numbered so that a lost or misplaced one shows."""
-    pick, words = random.Random(seed).choices, _WORDS.split()
-    return [f"{seed}.{index} {' '.join(pick(words, k=size // 2))}"[:size] for index in range(count)]
+    prose, pick = _prose(size), random.Random(seed).randrange
+    return [f"{seed}.{index} {prose[pick(size) :]}"[:size] for index in range(count)]
 
 
 def _check(store: Contender, loaded: Sequence[Any], expected: list[str]) -> None:
-    if [store.text(message) for message in loaded] != expected:
-        raise WrongResult(f"{type(store).__name__} did not give back the {len(expected)} expected messages")
+    expect(
+        [store.text(message) for message in loaded] == expected, f"the {len(expected):,} expected messages"
+    )
 
 
-async def _fill(texts: list[str], batch: int, store: Contender) -> None:
-    for start in range(0, len(texts), batch):
-        await store.append("history", [store.message(text) for text in texts[start : start + batch]])
-
-
-async def _read(texts: list[str], last: int | None, repeats: int, store: Contender, _round: int) -> float:
+async def _read(
+    history: list[str], last: int | None, repeats: int, store: Contender, _round: int, watch: Watch
+) -> Round:
     await store.load("history", 1)  # Opening the store is not part of a load.
     gc.collect()
-    seconds = 0.0
+    calls = []
     for _ in range(repeats):
-        start = time.perf_counter()
-        loaded = await store.load("history", last)
-        seconds += time.perf_counter() - start
-        _check(store, loaded, texts[-last:] if last else texts)
+        with watch:
+            start = time.perf_counter()
+            loaded = await store.load("history", last)
+            calls.append(time.perf_counter() - start)
+        _check(store, loaded, history[-last:] if last else history)
         del loaded  # Or the next load would pay for freeing this one.
-    return seconds / repeats
+    return Round(sum(calls) / repeats, calls)
 
 
-async def _write(writers: list[list[str]], store: Contender, round_number: int) -> float:
+async def _write(writers: list[list[str]], store: Contender, round_number: int, watch: Watch) -> Round:
     """Each list of texts is one task's, appended one by one to a session of its own."""
-    sessions = {f"round{round_number}-writer{index}": texts for index, texts in enumerate(writers)}
-    messages = {id: [store.message(text) for text in texts] for id, texts in sessions.items()}
+    sessions = {f"round{round_number}-writer{index}": each for index, each in enumerate(writers)}
+    messages = {id: [store.message(text) for text in each] for id, each in sessions.items()}
+    calls = []
 
     async def write(id: str) -> None:
         for message in messages[id]:
+            start = time.perf_counter()
             await store.append(id, [message])
+            calls.append(time.perf_counter() - start)
 
-    # Creating a session is not part of an append.
-    await asyncio.gather(*(store.append(id, [store.message("first")]) for id in sessions))
+    for id in sessions:  # Creating a session is not part of an append.
+        await store.append(id, [store.message("first")])
+    # Nor is opening connections, which `SQLiteSession` does once for each session on each thread of a pool.
+    for _ in range(min(len(writers[0]), _WARMING_READS)):
+        await asyncio.gather(*(store.load(id, 1) for id in sessions))
     gc.collect()
-    start = time.perf_counter()
-    await asyncio.gather(*map(write, sessions))
-    seconds = time.perf_counter() - start
-    for id, texts in sessions.items():
-        _check(store, await store.load(id), ["first", *texts])
-    return seconds / sum(map(len, writers))
+    with watch:
+        start = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for id in sessions:
+                group.create_task(write(id))
+        seconds = time.perf_counter() - start
+    for id, each in sessions.items():
+        _check(store, await store.load(id), ["first", *each])
+    return Round(seconds / len(calls), calls)

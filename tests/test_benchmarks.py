@@ -1,38 +1,146 @@
-"""The benchmarks run and notice wrong results. Nothing here is about speed."""
+"""The benchmarks run, notice wrong results and leave users' stores alone. Nothing here is about speed."""
 
-import re
+import asyncio
+import json
 import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import contenders, store
-from benchmarks.workloads import WrongResult
+import agentstate
+from agentstate import JsonlSessionStore, Message, SyncSessionStore
+from benchmarks import peers, targets
+from benchmarks.__main__ import main
+from benchmarks.measuring import Stalls
+from benchmarks.results import Figures, Growth, Memory, Race, Results
+from benchmarks.workloads import Sizes
 
-TINY = ["--rounds=2", "--appends=3", "--messages=60", "--writers=3", "--appends-per-writer=2"]
+TINY = (
+    "--rounds=1 --appends=3 --messages=4 --writers=2 --appends-per-writer=2"
+    " --entries=60 --sessions=4 --session-length=2 --memory-appends=20"
+)
+OWN_STORES = """
+import agentstate
+
+class Shared(agentstate.JsonlSessionStore):
+    def __init__(self):
+        super().__init__({path!r})
+
+class Forgetful(agentstate.JsonlSessionStore):
+    def __init__(self, path):
+        super().__init__(path)
+
+    async def append(self, id, entries, *args):
+        return await super().append(id, [each for each in entries if not each.text.startswith("0.2 ")], *args)
+
+def blocking(path):
+    return agentstate.SyncSessionStore(agentstate.connect(path))
+"""
 
 
-def test_every_workload_has_a_ratio_for_both_backends(tmp_path, capsys):
-    pytest.importorskip("agents")
-    store.main([*TINY, f"--dir={tmp_path}"])
-    assert len(re.findall(r"\d\.\d\dx", capsys.readouterr().out)) == 5 * 2
-    assert list(tmp_path.iterdir()) == []
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs the harness at a tiny size, checks that it left nothing behind, and returns its JSON."""
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "own_stores.py").write_text(OWN_STORES.format(path=str(tmp_path / "theirs")))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(*options):
+        try:
+            main([*TINY.split(), f"--dir={tmp_path / 'disk'}", f"--output={tmp_path / 'out'}", *options])
+        finally:
+            assert list((tmp_path / "disk").iterdir()) == []
+        return json.loads((tmp_path / "out/results.json").read_bytes())
+
+    yield run
+    sys.modules.pop("own_stores", None)
 
 
-def test_a_missing_peer_is_skipped(tmp_path, capsys, monkeypatch):
+def test_every_target_is_measured_and_written_out(bench, tmp_path, capsys):
+    for module in ("agents", "langgraph.checkpoint.sqlite", "pydantic_ai_harness"):
+        pytest.importorskip(module)
+    results = bench()
+    assert len(results["targets"]) == 12 + 13
+    assert all(each["met"] is not None and not each["full_size"] for each in results["targets"])
+    (batch,) = (race["figures"] for race in results["races"] if race["workload"] == "load-batch")
+    assert set(batch) == {"JSONL", "SQLite", "Bare limit", *(peer.name for peer in peers.PEERS.values())}
+    assert batch["JSONL"]["speed"] == batch["SQLiteSession"]["median"] / batch["JSONL"]["median"]
+    assert batch["JSONL"]["disk"] > 1
+    assert batch["JSONL"]["longest_stall"] > 0
+    assert "| Speed: durable append, one writer | JSONL |" in (tmp_path / "out/results.md").read_text()
+    assert len([ElementTree.parse(chart) for chart in (tmp_path / "out").glob("*.svg")]) == 4
+    assert "[12/12]" in capsys.readouterr().err
+
+
+def test_a_missing_peer_is_skipped(bench, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "agents", None)
-    store.main([*TINY, "--only=append", f"--dir={tmp_path}"])
-    output = capsys.readouterr().out
-    assert "SQLiteSession skipped: openai-agents is not installed" in output
-    assert output.count(" ms ") == 2
+    results = bench("--only=append", "--peers=agents")
+    assert "SQLiteSession skipped: cannot import agents" in capsys.readouterr().out
+    assert set(results["races"][0]["figures"]) == {"JSONL", "SQLite", "Bare limit"}
+    assert {each["met"] for each in results["targets"]} == {None}
+
+
+def test_a_peer_that_does_not_sync_is_skipped(bench, monkeypatch):
+    pytest.importorskip("agents")
+    monkeypatch.setattr(peers.AgentsSqlite, "synchronous", lambda self: asyncio.sleep(0, 1))
+    assert "its PRAGMA synchronous is 1" in bench("--only=append", "--peers=agents")["notes"][0]
 
 
 @pytest.mark.parametrize("workload", ["append", "last"])
-def test_a_store_that_loses_a_message_fails_the_run(tmp_path, monkeypatch, workload):
-    class Forgetful(contenders.AgentState):
-        async def load(self, session_id, last=None):
-            return (await super().load(session_id, last))[1:]
+def test_a_store_that_loses_a_message_fails_the_run(bench, workload):
+    with pytest.raises(SystemExit, match=r"Forgetful, .* did not give back"):
+        bench(f"--only={workload}", "--peers", "--store-class=own_stores:Forgetful")
 
-    monkeypatch.setitem(sys.modules, "agents", None)
-    monkeypatch.setitem(contenders.CONTENDERS, "JSONL", Forgetful)
-    with pytest.raises(WrongResult):
-        store.main([*TINY, f"--only={workload}", f"--dir={tmp_path}"])
+
+def test_sessions_at_a_location_are_left_alone(bench, any_location):
+    with SyncSessionStore(agentstate.connect(any_location)) as store:
+        before = [store.append(id, [Message.user("mine")]) for id in ("history", "s")]
+    results = bench("--only=load", "--peers", f"--store={any_location}", "--store=memory://")
+    assert len(results["races"][0]["figures"]) == 3
+    assert "Memory keeps nothing once closed" in results["notes"][0]
+    with SyncSessionStore(agentstate.connect(any_location)) as store:
+        assert sorted(store.list(), key=lambda meta: meta.id) == before
+    assert not list(Path(any_location).parent.rglob("agentstate-bench-*"))
+
+
+def test_a_class_of_your_own_keeps_its_sessions_and_none_of_ours(bench, tmp_path):
+    with SyncSessionStore(JsonlSessionStore(tmp_path / "theirs")) as store:
+        before = store.append("history", [Message.user("mine")])
+        classes = ["--store-class=own_stores:Shared", "--store-class=own_stores:blocking"]
+        assert {"Shared", "blocking"} < set(bench("--only=load", "--peers", *classes)["races"][0]["figures"])
+        assert store.list() == [before]
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("--store-class=own_stores:Nope", "cannot load the class"), ("--store=redis://x", "no store for")],
+)
+def test_bad_options_name_the_cause(bench, option, cause):
+    with pytest.raises(SystemExit, match=cause):
+        bench(option)
+
+
+def test_verdicts_follow_the_figures():
+    def figures(role, median):
+        return Figures(role, [median], median, 0, median, median, speed=6 / median, disk=1.4)
+
+    race = {"JSONL": figures("store", 3), "SQLite": figures("store", 3), "Quick": figures("peer", 4)}
+    results = Results({}, {}, races=[Race("load", "", False, race)])
+    results.growth = [Growth("append", "", "JSONL", 1, 1.6, 1.6), Growth("append", "", "SQLite", 1, 1, 1)]
+    results.memory = [Memory("JSONL", 1, 1, [], 50), Memory("SQLite", 1, 1, [], 1)]
+    found = targets.verdicts(results, Sizes(), {"JSONL": "JSONL", "SQLite": "SQLite"})
+    found = [each for each in found if each.met is not None]
+    assert [(each.store, each.met) for each in found] == [("JSONL", False), ("SQLite", True)] * 4
+    assert found[0].faster_peer == "1.33x Quick"
+    assert [each.full_size for each in found] == [True] * 6 + [False] * 2
+
+
+@pytest.mark.anyio
+async def test_a_blocked_loop_shows_as_a_stall():
+    stalls = Stalls()
+    with stalls:
+        await asyncio.sleep(0.002)
+        time.sleep(0.03)
+    assert stalls.longest >= 0.03

@@ -1,0 +1,85 @@
+"""The project's targets, and whether a run meets them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchmarks.growth import CALLS
+from benchmarks.peers import BASELINE
+from benchmarks.results import Race, Results, Verdict
+from benchmarks.workloads import Sizes
+
+SPEED = {
+    "append": ("durable append, one writer", {"JSONL": 1.3, "SQLite": 1.3}),
+    "concurrent": ("durable appends, 64 sessions at once", {"JSONL": 3.0, "SQLite": 10.0}),
+    "load": ("load 10,000, appended one by one", {"JSONL": 2.5, "SQLite": 1.5}),
+    "load-batch": ("load 10,000, appended at once", {"JSONL": 2.5, "SQLite": 1.5}),
+}
+DISK = {"JSONL": 1.3, "SQLite": 1.6}
+GROWTH = 1.5  # Also what "does not depend on" is taken to mean.
+_FLAT_MEGABYTES = 5
+_STATED = replace(Sizes(), memory_appends=1_000_000)
+
+
+def verdicts(results: Results, sizes: Sizes, backends: dict[str, str]) -> list[Verdict]:
+    """Each target for each store that has targets. `backends` gives the backend of each store's name."""
+    each = [list(_of(results, sizes, name, kind)) for name, kind in backends.items() if kind in DISK]
+    order = list(
+        dict.fromkeys(verdict.target for own in sorted(each, key=len, reverse=True) for verdict in own)
+    )
+    return sorted(
+        (verdict for own in each for verdict in own), key=lambda verdict: order.index(verdict.target)
+    )
+
+
+def _of(results: Results, sizes: Sizes, store: str, backend: str) -> Iterator[Verdict]:
+    def judge(
+        target: str, value: float | None, bound: float, *fields: str, least: bool = False, unit: str = "x"
+    ) -> Verdict:
+        full_size = sizes.message_bytes == _STATED.message_bytes and all(
+            getattr(sizes, field) >= getattr(_STATED, field) for field in fields
+        )
+        wanted = f"at {'least' if least else 'most'} {bound:g}{unit}"
+        if value is None:
+            return Verdict(target, store, wanted, None, None, full_size)
+        return Verdict(
+            target,
+            store,
+            wanted,
+            f"{value:.2f}{unit}",
+            value >= bound if least else value <= bound,
+            full_size,
+        )
+
+    races = {race.workload: race for race in results.races if not race.capped}
+    fields = {"append": ["appends"], "concurrent": ["writers", "appends_per_writer"]}
+    for name, (title, bounds) in SPEED.items():
+        speed = races[name].figures[store].speed if name in races else None
+        verdict = judge(
+            f"Speed: {title}", speed, bounds[backend], *fields.get(name, ["messages"]), least=True
+        )
+        verdict.faster_peer = _faster_peers([race for race in results.races if race.workload == name], store)
+        yield verdict
+    ratios = {each.workload: each.ratio for each in results.growth if each.store == store}
+    for name in CALLS:
+        yield judge(f"Cost at 100,000 entries over 1,000: {name}", ratios.get(name), GROWTH, "entries")
+    yield judge(
+        "Listing 10,000 sessions, long over short", ratios.get("list"), GROWTH, "sessions", "session_length"
+    )
+    if backend == "SQLite":
+        yield judge("A page of 50, of 10,000 sessions over 100", ratios.get("page"), GROWTH, "sessions")
+    disk = max(filter(None, (race.figures[store].disk for race in races.values())), default=None)
+    yield judge("Disk over the messages' plain JSON", disk, DISK[backend], "messages")
+    rise = next((each.rise for each in results.memory if each.store == store), None)
+    title = "Rise in memory, 1,000,000 appends to 10,000 sessions"
+    yield judge(title, rise, _FLAT_MEGABYTES, "memory_appends", "sessions", unit=" MB")
+
+
+def _faster_peers(races: list[Race], store: str) -> str | None:
+    """The store's speed over each peer that beat the baseline, from the rounds that both were in."""
+    found = [
+        f"{peer.median / race.figures[store].median:.2f}x {name}{' (capped)' if race.capped else ''}"
+        for race in races
+        for name, peer in race.figures.items()
+        if peer.role == "peer" and name != BASELINE and (peer.speed or 0) > 1
+    ]
+    return ", ".join(found) or None
