@@ -39,7 +39,8 @@ async def by_length(entrant: Entrant, sizes: Sizes, rounds: int) -> list[Growth]
         _Call(lambda store: store.session("s").load_state(), lambda got: got == _STATE),
         _Call(lambda store: store.session("s").paused(), lambda got: got is not None),
         _Call(
-            lambda store: store.session("s").context(), lambda got: any(each.text == _PROMPT for each in got)
+            lambda store: store.session("s").context(),
+            lambda got: len(got) < _BATCH and any(each.text == _PROMPT for each in got),
         ),
         # Last, because it changes what the others would read.
         _Call(lambda store: store.session("s").append(message), lambda got: got.entry_count > LAST),
@@ -82,7 +83,7 @@ async def listing(entrant: Entrant, sizes: Sizes, rounds: int) -> list[Growth]:
 
 
 async def _fill_session(store: SessionStore, length: int, message_bytes: int) -> None:
-    compactor = SummarizingCompactor(normal_budget=30_000)
+    compactor = SummarizingCompactor(normal_budget=30_000, count_tokens=lambda text: len(text) // 4)
     async with store:
         session = store.session("s")
         await session.save_state(_STATE)  # As far from the end as it can be.

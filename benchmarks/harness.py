@@ -7,6 +7,7 @@ import gc
 import multiprocessing.forkserver
 import os
 import platform
+import resource
 import shutil
 import sqlite3
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from benchmarks.peers import BASELINE, PEERS
 from benchmarks.results import Progress, Results
 from benchmarks.workloads import Sizes
 
+_OPEN_FILES = 10_000
 _SCALING = ("growth", "listing", "memory")
 _PACKAGES = (
     "agentstate-toolkit",
@@ -45,6 +47,8 @@ def main(argv: Sequence[str], epilog: str = "") -> None:
             _run(options, sizes, stores, stack, results)
     except (AgentStateError, OSError, Unfit, WrongResult) as error:
         raise SystemExit(f"error: {error}") from error
+    except KeyboardInterrupt:
+        raise SystemExit("interrupted") from None
     backends = {store.name: store.backend or "" for store in stores}
     results.targets = targets.verdicts(results, sizes, backends)
     report.write(results, backends, options.output)
@@ -78,7 +82,7 @@ def _parser(epilog: str) -> argparse.ArgumentParser:
     # Not the temporary folder: that is often in memory, where a sync costs nothing.
     add("--dir", type=Path, default=Path(), help="a folder on the disk to measure; default: this one")
     add("--output", type=Path, default=Path("bench-results"), help="default: %(default)s")
-    add("--rounds", type=positive, default=7, metavar="N", help="default: %(default)s")
+    add("--rounds", type=positive, default=5, metavar="N", help="default: %(default)s")
     for field in dataclasses.fields(Sizes):
         about = f"{field.metadata['help']}; default: %(default)s"
         add(
@@ -116,12 +120,20 @@ def _stores(options: argparse.Namespace, stack: ExitStack, notes: list[str]) -> 
     return stores
 
 
+def _prepare_processes(modules: list[str]) -> None:
+    # `SQLiteSession` opens a connection for each session on each thread, which is past the usual limit.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
+    # The watched rounds are forked from a process that imports everything once, while this one does too.
+    multiprocessing.set_forkserver_preload([__name__, *modules])
+    multiprocessing.forkserver.ensure_running()
+
+
 def _rivals(options: argparse.Namespace, stack: ExitStack, notes: list[str]) -> list[Entrant]:
     """The peers that are installed and sync each commit, and the bare limit."""
     peers = [peer for key, peer in PEERS.items() if key in options.peers]
-    # The watched rounds are forked from a process that imports everything once, while this one does too.
-    multiprocessing.set_forkserver_preload([__name__, *(module for peer in peers for module in peer.modules)])
-    multiprocessing.forkserver.ensure_running()
+    _prepare_processes([module for peer in peers for module in peer.modules])
     admitted, levels = [], []
     for peer in peers:
         entrant = Entrant(

@@ -70,7 +70,7 @@ async def _beside_peer(url: str, prefix: str, sizes: Sizes, rounds: int) -> None
             stack.push_async_callback(store.close)
             await store.append("first", [store.message("makes the tables")])
             await workload("load-batch", sizes).fill(store)
-        print(f"{'':40}{'SQLAlchemySession':>18}{'agentstate':>13}{'speed':>8}")
+        print(f"{'':46}{'SQLAlchemySession':>18}{'agentstate':>13}{'speed':>8}")
         for index, work in enumerate(chosen):
             seconds: dict[Contender, list[float]] = {store: [] for store in stores}
             for number in range(rounds):
@@ -78,7 +78,7 @@ async def _beside_peer(url: str, prefix: str, sizes: Sizes, rounds: int) -> None
                     timed = await work.measure(store, index * rounds + number, contextlib.nullcontext())
                     seconds[store].append(timed.each)
             peer, own = map(statistics.median, seconds.values())
-            print(f"{work.title:40}{peer * 1000:15.3f} ms{own * 1000:10.3f} ms{peer / own:7.2f}x")
+            print(f"{work.title:46}{peer * 1000:15.3f} ms{own * 1000:10.3f} ms{peer / own:7.2f}x")
 
 
 async def _fill(store: SessionStore, sessions: int) -> None:
@@ -119,7 +119,7 @@ async def _scale(url: str, prefix: str, sessions: int, rounds: int) -> None:
             async with agentstate.connect(url, schema=schema, fsync=False) as filling:
                 await _fill(filling, size)
             stores[size] = await stack.enter_async_context(agentstate.connect(url, schema=schema))
-        print(f"\n{'Sessions':40}{sessions // 10:18,}{sessions:13,}{'cost':>8}")
+        print(f"\n{'Sessions':46}{sessions // 10:18,}{sessions:13,}{'cost':>8}")
         for title, call in calls.items():
             seconds: dict[int, list[float]] = {size: [] for size in stores}
             for _, (size, store) in itertools.product(range(20 * rounds), stores.items()):
@@ -127,4 +127,4 @@ async def _scale(url: str, prefix: str, sessions: int, rounds: int) -> None:
                 await call(store, size)
                 seconds[size].append(time.perf_counter() - start)
             small, large = map(statistics.median, seconds.values())
-            print(f"{title:40}{small * 1000:15.3f} ms{large * 1000:10.3f} ms{large / small:7.2f}x")
+            print(f"{title:46}{small * 1000:15.3f} ms{large * 1000:10.3f} ms{large / small:7.2f}x")

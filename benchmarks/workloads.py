@@ -38,7 +38,7 @@ class Sizes:
     entries: int = _size(100_000, "in the long session of `growth`; the short one has a hundredth")
     sessions: int = _size(10_000, "for `listing` and `memory`")
     session_length: int = _size(30, "of the long sessions of `listing`; the short ones have one message")
-    memory_appends: int = _size(200_000, "for `memory`; the target's size is 1000000")
+    memory_appends: int = _size(100_000, "for `memory`; the target's size is 1000000")
 
     def capped(self) -> "Sizes":
         """The work for the slow peers."""
