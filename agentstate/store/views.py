@@ -94,10 +94,16 @@ async def _walk_back(
         meta, entries = await load_or_empty(log, id, options)
         first = first or meta
         check_same_log(first, meta)
+        if not _has_rewind(entries):
+            return LoadedSession(first, entries + found if found else entries)
         live, stop = await off_loop(len(entries), partial(live_branch, entries))
         found = live + found
         if stop is None or needed is None or len(entries) < needed or stop <= start:
             return LoadedSession(first, found)
+
+
+def _has_rewind(entries: list[SessionEntry]) -> bool:
+    return Rewind in set(map(type, entries))
 
 
 def live_branch(entries: list[SessionEntry]) -> tuple[list[SessionEntry], int | None]:
@@ -105,7 +111,7 @@ def live_branch(entries: list[SessionEntry]) -> tuple[list[SessionEntry], int | 
 
     That position is None if no rewind is among the entries.
     """
-    if Rewind not in set(map(type, entries)):
+    if not _has_rewind(entries):
         return entries, None
     live: list[SessionEntry] = []
     stop = position_of(entries[-1]) + 1

@@ -27,7 +27,7 @@ KEY_TRACK = "#keys"  # The frames that hold idempotency keys. No entry's track h
 
 CHECKED_FROM = len(COMMIT) + len(b'01234567",')
 _EDITED_END = re.compile(rb'Z"(?:[ ,][ -~]*)?\}\n')  # Also with a comma or a field added by hand.
-_FRAME_ROWS = 64
+FRAME_ROWS = 64
 _FRAME_BYTES = 64 * 1024
 _FRAME_KEYS = 1000
 _FRAMES_BETWEEN_HEADS = 8
@@ -142,7 +142,7 @@ class Cursor:
         waiting: list[Row] = []
         size = 0
         for row in rows:
-            if waiting and (len(waiting) == _FRAME_ROWS or size + len(row.data) > _FRAME_BYTES):
+            if waiting and (len(waiting) == FRAME_ROWS or size + len(row.data) > _FRAME_BYTES):
                 yield _Frame(waiting)
                 waiting, size = [], 0
             waiting.append(row)

@@ -1,20 +1,17 @@
-"""Moving about in a log file: frames forwards, seals backwards, and a search by position."""
+"""Moving about in a log file: lines forwards, seals backwards, and a search by position."""
 
 import io
 import os
 import re
 from collections.abc import Iterator
 from datetime import datetime
-from typing import NamedTuple
 
 import msgspec
-from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 
 from agentstate.backends import disk
 from agentstate.backends.base import CHUNK_BYTES, FORMAT_VERSION, newer_format
 from agentstate.backends.jsonl.frames import (
-    CHECKED_FROM,
-    SEALS,
+    FRAME_ROWS,
     Cursor,
     Damage,
     Placed,
@@ -29,28 +26,6 @@ _SEAL_START = re.compile(rb'\n\{"(?:seal|part)":"')
 _SMALL_READ = 512
 _WINDOW = 64 * 1024
 LONGEST_LINE = MAX_ENTRY_BYTES + _WINDOW
-
-
-class Run(NamedTuple):
-    """Consecutive entries. `tracks` has the track at each position, but may leave out the common one."""
-
-    position: int
-    entries: list[bytes]
-    tracks: dict[int, str]
-
-
-class _Bounds(msgspec.Struct, gc=False):
-    """As much of a seal as a forward scan needs."""
-
-    end: int
-    sum: str
-    seal: str = ""
-    part: str = ""
-    meta: int = 0
-    tracks: list[str] | None = None
-
-
-_decode_bounds = msgspec.json.Decoder(_Bounds).decode
 
 
 class LogFile:
@@ -110,20 +85,24 @@ class LogFile:
                 return data[: newline + 1 or None]
             reach *= 8 if reach < CHUNK_BYTES else 2
 
-    def lines(self, start: int, stop: int, *, terminate: bool = False) -> Iterator[list[bytes]]:
-        """The lines in a range, a chunk at a time. `terminate` supplies the last one's newline."""
+    def lines(self, start: int, stop: int) -> Iterator[bytes]:
+        """The lines in a range."""
+        for lines, _ in self.chunks(start, stop):
+            yield from lines
+
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[list[bytes], int]]:
+        """The lines in a range, some at a time, with the offset at which they end."""
         reach = _SMALL_READ * 16 if stop - start > CHUNK_BYTES else CHUNK_BYTES
-        while start < stop:
-            lines = io.BytesIO(self._fetch(min(reach, stop - start), start)).readlines()
-            if not lines:
-                return
-            if not lines[-1].endswith(b"\n") and start + reach < stop:
-                lines = lines[:-1] or [self.line_at(start)[: stop - start]]
-            start += sum(map(len, lines))
-            if terminate and start == stop:
-                lines[-1] += b"\n"
-            reach = min(reach * 4, CHUNK_BYTES)
-            yield lines
+        while start < stop and (data := self._fetch(min(reach, stop - start), start)):
+            lines, end = io.BytesIO(data).readlines(), start + len(data)
+            if not data.endswith(b"\n") and start + reach < stop:
+                end -= len(lines.pop())
+                if not lines:
+                    lines = [self.line_at(start)[: stop - start]]
+                    end += len(lines[0])
+            start, reach = end, min(reach * 4, CHUNK_BYTES)
+            del data  # So that the next read can use the same memory, which is still in the cache.
+            yield lines, end
 
     def seal_before(self, stop: int) -> Placed:
         """The seal whose line ends at an offset."""
@@ -155,42 +134,6 @@ class LogFile:
             raise Damage(frame.offset, "a seal does not fit the lines before it")
         return lines
 
-    def scan(self, start: int, stop: int, position: int) -> Iterator[Run]:
-        """Checked entries, a chunk at a time, from the frame at offset `start`, which begins at `position`.
-
-        This is the loop that loading spends its time in, so the checks are spelt out in it.
-        """
-        body: list[bytes] = []
-        for lines in self.lines(start, stop - 1, terminate=True):
-            run = Run(position, [], {})
-            entries = run.entries
-            for line in lines:
-                if line[:9] not in SEALS:
-                    body.append(line)
-                    continue
-                data = b"".join(body)
-                try:
-                    seal = _decode_bounds(line)
-                except (ValueError, RecursionError) as error:
-                    raise Damage(start + len(data), "a seal line cannot be read") from error
-                if (
-                    xxh32_hexdigest(line[CHECKED_FROM:-1]) != (seal.seal or seal.part)
-                    or xxh3_64_hexdigest(data) != seal.sum
-                ):
-                    check_body(data, parse_seal(line, start + len(data)), start)
-                if start != seal.meta:
-                    if seal.tracks:
-                        run.tracks.update(enumerate(seal.tracks, position))
-                    entries += body
-                    position += len(body)
-                if position != seal.end:
-                    raise Damage(start, f"lines are missing or repeated before position {seal.end}")
-                start += len(data) + len(line)
-                body = []
-            yield run
-        if start != stop:
-            raise Damage(start, "these lines have no seal")
-
     def frame_holding(self, position: int, last: Placed) -> Placed:
         """The frame that has the entry at a position."""
         offset, _ = self.locate(position, last)
@@ -202,6 +145,14 @@ class LogFile:
 
     def locate(self, position: int, last: Placed) -> tuple[int, int]:
         """The offset and first position of a frame at, or shortly before, the one that holds `position`."""
+        if last.seal.size > _SMALL_READ * 8 and 0 < last.seal.end - position <= FRAME_ROWS:
+            frame = last  # Large frames are slow to probe, and the latest entries are in the last few.
+            for _ in range(2):
+                if frame.start <= 0:
+                    break
+                frame = self.seal_before(frame.start)
+                if frame.seal.end <= position:
+                    return frame.stop, frame.seal.end
         low, low_position, high, high_position = 0, 0, last.start, last.seal.end
         interpolate = True
         while low_position < position < high_position and high - low > _SMALL_READ * 16:

@@ -55,7 +55,7 @@ class JsonlRecovery(Recovery):
         yield stem.partition("~")[0]
         path = os.path.join(self._folder.path, stem + SUFFIX)
         with contextlib.suppress(OSError), contextlib.closing(LogFile(path, os.O_RDONLY)) as log:
-            for line in (line for lines in log.lines(0, log.size) for line in lines):
+            for line in log.lines(0, log.size):
                 if not line.startswith(b'{"type"') and (found := _ID.search(line)):
                     with contextlib.suppress(ValueError):
                         yield json_text.loads(found[1])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from agentstate.backends.base import Selection, Sink, feed
 from agentstate.backends.jsonl.frames import KEY_TRACK, Damage, Placed, Seal
 from agentstate.backends.jsonl.reader import LogFile
+from agentstate.backends.jsonl.scan import runs
 from agentstate.records.meta import keep_last
 from agentstate.records.tracks import COMMON_TRACK, is_wanted
 
@@ -32,7 +33,7 @@ def read(log: LogFile, last: Placed, selection: Selection, sink: Sink) -> None:
 def _scan(log: LogFile, last: Placed, span: range, tracks: frozenset[str] | None, sink: Sink) -> None:
     """Every frame in the span, forwards."""
     offset, position = log.locate(span.start, last)
-    for run in log.scan(offset, last.stop, position):
+    for run in runs(log, offset, last.stop, position):
         skipped = max(span.start - run.position, 0)
         positions = range(run.position + skipped, min(run.position + len(run.entries), span.stop))
         entries = run.entries[skipped : skipped + len(positions)]

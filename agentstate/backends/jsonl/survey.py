@@ -71,7 +71,7 @@ class Survey:
         scan = self.scan
         if last and self._commit and self._commit.seal.end == scan.count:
             return  # The file ends with a stray copy of an earlier seal.
-        lines = (line for chunk in self._log.lines(self._offset, stop) for line in chunk)
+        lines = self._log.lines(self._offset, stop)
         scan.count = max(scan.count, self._position + max(sum(each[:8] == b'{"type":' for each in lines), 1))
         scan.end_unknown, scan.sequence = True, max(scan.sequence, sequence_past_any())
 
@@ -90,17 +90,16 @@ class Survey:
 
     def _seals(self, last: Placed | None) -> Iterator[Placed]:
         offset = 0
-        for lines in self._log.lines(0, last.offset if last else self._log.size):
-            for line in lines:
-                if line[:9] in SEALS:
-                    try:
-                        frame = Placed(parse_seal(line, offset), line, offset)
-                    except Damage:
-                        pass  # Its frame shows as a gap before the next good one.
-                    else:
-                        yield frame
-                offset += len(line)
-                self._lines_seen += 1
+        for line in self._log.lines(0, last.offset if last else self._log.size):
+            if line[:9] in SEALS:
+                try:
+                    frame = Placed(parse_seal(line, offset), line, offset)
+                except Damage:
+                    pass  # Its frame shows as a gap before the next good one.
+                else:
+                    yield frame
+            offset += len(line)
+            self._lines_seen += 1
         if last:
             yield last
 

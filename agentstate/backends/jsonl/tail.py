@@ -51,33 +51,31 @@ def committed_end(log: LogFile) -> Placed:
         log.check_format()
         raise Damage(0, "it holds no complete batch" if log.size else "the file is empty")
     offset = last.stop
-    for lines in log.lines(offset, log.size):
-        for line in lines:
-            if line.endswith(b"\n") and looks_like_commit(line):
-                raise Damage(offset, "the seal of an acknowledged batch does not match its checksum")
-            offset += len(line)
+    for line in log.lines(offset, log.size):
+        if line.endswith(b"\n") and looks_like_commit(line):
+            raise Damage(offset, "the seal of an acknowledged batch does not match its checksum")
+        offset += len(line)
     return last
 
 
 def _unterminated_batch(log: LogFile, start: int) -> Placed | None:
     """The commit of an intact batch at `start`, whatever became of the newline after it."""
     body: list[bytes] = []
-    for lines in log.lines(start, log.size):
-        for line in lines:
-            if line.startswith(COMMIT):
-                line = line[: line.find(COMMIT_END) + len(COMMIT_END)] + b"\n"
-            elif not line.startswith(PART):
-                body.append(line)
-                continue
-            data, body = b"".join(body), []
-            try:
-                frame = Placed(parse_seal(line, start), line, start + len(data))
-                check_body(data, frame.seal, start)
-            except Damage:
-                return None
-            if line.startswith(COMMIT):
-                return frame
-            start = frame.stop
+    for line in log.lines(start, log.size):
+        if line.startswith(COMMIT):
+            line = line[: line.find(COMMIT_END) + len(COMMIT_END)] + b"\n"
+        elif not line.startswith(PART):
+            body.append(line)
+            continue
+        data, body = b"".join(body), []
+        try:
+            frame = Placed(parse_seal(line, start), line, start + len(data))
+            check_body(data, frame.seal, start)
+        except Damage:
+            return None
+        if line.startswith(COMMIT):
+            return frame
+        start = frame.stop
     return None
 
 

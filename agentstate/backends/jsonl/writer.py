@@ -186,6 +186,6 @@ def _copy(meta: SessionMeta) -> SessionMeta:
 
 def _highest_sequence(log: LogFile) -> int:
     """An upper bound on the sequence of a log whose end cannot be trusted."""
-    lines = (line for lines in log.lines(0, log.size) for line in lines if line.startswith(SEALS))
+    lines = (line for line in log.lines(0, log.size) if line.startswith(SEALS))
     found = (re.search(rb'"seq":(\d{1,18}),', line) for line in lines)
     return max((int(match[1]) for match in found if match), default=0) + 1
