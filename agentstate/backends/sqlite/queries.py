@@ -126,15 +126,15 @@ class Queries:
             "(updated_at, id) < (?, ?)": after and (micros(after.updated_at), blob(after.id)),
         }
         given = {test: values for test, values in tests.items() if values}
+        select = f"SELECT updated_at, id, key, checksum, meta FROM sessions WHERE {' AND '.join(given) or 1}"
         rows = db.execute(
-            f"SELECT id, key, checksum, meta FROM sessions WHERE {' AND '.join(given) or 1} "
-            "ORDER BY updated_at DESC, id DESC",
-            [value for values in given.values() for value in values],
+            f"{select} AND hot = 0 UNION ALL {select} AND hot = 1 ORDER BY updated_at DESC, id DESC",
+            [value for values in given.values() for value in values] * 2,
         )
         errors: list[AgentStateError] = []
 
         def readable() -> Iterator[SessionMeta]:
-            for id, *row in rows:
+            for _, id, *row in rows:
                 try:
                     yield description(self._location, unblob(id), *row)
                 except CorruptSession as error:

@@ -21,7 +21,7 @@ from agentstate.records.recovery import Fault
 _SESSION = (
     "SELECT key, checksum, CAST(meta AS BLOB), typeof(meta), owner, parent_id FROM sessions WHERE id = ?"
 )
-_ROWS = "SELECT slot, checksum, CAST(data AS BLOB) FROM entries WHERE slot"
+_ROWS = "SELECT slot, checksum, CAST(data AS BLOB) FROM entries WHERE"
 _ADVICE = "pages cannot be repaired in place: save what `store.salvage(id)` reads into a new store"
 _ONE_BY_ONE = 64
 
@@ -136,16 +136,32 @@ def _intact(db: sqlite3.Connection, base: int, scan: Scan) -> Iterator[tuple[int
 
 def _readable(db: sqlite3.Connection, start: int, stop: int) -> Iterator[Any]:
     """The rows in some slots. A damaged page stops a scan, so single lookups find the way past it."""
+    row_ids = None
     while start < stop:
         with _past_damage():
-            for row in db.execute(f"{_ROWS} >= ? AND slot < ? ORDER BY slot", (start, stop)):
+            for row in db.execute(f"{_ROWS} slot >= ? AND slot < ? ORDER BY slot", (start, stop)):
                 start = max(start, min(row[0] + 1, stop))
                 yield row
             return
+        if row_ids is None:
+            row_ids = _row_ids(db, start, stop)
         for slot in range(start, min(start + _ONE_BY_ONE, stop)):
+            column, value = ("rowid", row_ids[slot]) if slot in row_ids else ("slot", slot)
             with _past_damage():
-                yield from db.execute(f"{_ROWS} = ?", (slot,)).fetchall()
+                yield from db.execute(f"{_ROWS} {column} = ?", (value,)).fetchall()
         start += _ONE_BY_ONE
+
+
+def _row_ids(db: sqlite3.Connection, start: int, stop: int) -> dict[int, int]:
+    """Where the table itself has some slots, in case it is their index that is damaged."""
+    found: dict[int, int] = {}
+    with _past_damage():
+        found.update(
+            db.execute(
+                "SELECT slot, rowid FROM entries NOT INDEXED WHERE slot >= ? AND slot < ?", (start, stop)
+            )
+        )
+    return found
 
 
 @contextlib.contextmanager

@@ -21,11 +21,14 @@ _TABLES = (
         parent_id BLOB,
         updated_at INTEGER NOT NULL,
         change INTEGER NOT NULL,
+        hot INTEGER NOT NULL DEFAULT 0,
         checksum INTEGER NOT NULL,
         meta BLOB NOT NULL
     )""",
-    "CREATE INDEX sessions_by_age ON sessions (updated_at, id)",
-    "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at, id) WHERE owner IS NOT NULL",
+    # One session at most is hot. It stays out of the indexes of age, so an append to it writes fewer pages.
+    "CREATE UNIQUE INDEX sessions_hot ON sessions (hot) WHERE hot = 1",
+    "CREATE INDEX sessions_by_age ON sessions (updated_at, id) WHERE hot = 0",
+    "CREATE INDEX sessions_by_owner ON sessions (owner, updated_at, id) WHERE owner IS NOT NULL AND hot = 0",
     "CREATE INDEX sessions_by_parent ON sessions (parent_id) WHERE parent_id IS NOT NULL",
     "CREATE INDEX sessions_by_change ON sessions (change)",
     # Rows lie in the order of arrival, so that a commit for many sessions fills a few pages, not one for each.

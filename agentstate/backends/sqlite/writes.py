@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from agentstate.backends.base import Append, Replace, Row, after_append, after_replace, key_digest, outcome
 from agentstate.backends.columns import blob, checksum_of, micros, type_and_track
@@ -16,11 +15,16 @@ from agentstate.records.meta import SessionMeta
 
 _RAISE_FLAG = "REPLACE INTO open_runs VALUES (?)"
 _LOWER_FLAG = "DELETE FROM open_runs WHERE session = ?"
-_FIND_TO_APPEND = f"SELECT id, key, checksum, meta, change, {LATEST} FROM sessions WHERE id IN "
+_FIND_TO_APPEND = "SELECT id, key, checksum, meta FROM sessions WHERE id IN "
 _UPDATE = "UPDATE sessions SET updated_at = ?1, checksum = ?2, meta = ?3 WHERE key = ?4"
 _UPDATE_AND_COUNT = _UPDATE.replace(" WHERE", ", change = ?5 WHERE")
-_HAS_SEEN = "SELECT 1 FROM idempotency_keys WHERE session = ? AND digest = ?"
+_UPDATE_AGAIN = f"{_UPDATE} AND checksum = ?5 AND meta = ?6 AND change = {LATEST}"
+_REMEMBER = "INSERT INTO idempotency_keys VALUES (?, ?)"
+_HOT_AFTER = 8  # Appends in a row to one session.
 _MOST_APPENDS = 64  # Each size of batch is a statement of its own in the connection's cache.
+
+_Columns = tuple[int, int, bytes, int]
+"""A session's `updated_at`, `checksum`, `meta` and `key`."""
 
 
 class Writes:
@@ -28,18 +32,44 @@ class Writes:
 
     def __init__(self, location: str) -> None:
         self._location = location
+        self._last: tuple[str, _Columns] | None = None  # Only a guess at what the database holds.
+        self._streak = 0
 
     def append_all(
         self, writes: Sequence[Append], db: sqlite3.Connection
     ) -> list[SessionMeta | AgentStateError]:
         """Add rows to any sessions, in the order given."""
+        if len(writes) == 1 and (meta := self._append_again(writes[0], db)):
+            return [meta]
         outcomes = []
         for start in range(0, len(writes), _MOST_APPENDS):
             some = writes[start : start + _MOST_APPENDS]
             batch = _Appends(db, self._location, some)
             outcomes += [outcome(batch.add, write) for write in some]
-            batch.finish()
+            self._last, self._streak = batch.finish(), 0
         return outcomes
+
+    def _append_again(self, write: Append, db: sqlite3.Connection) -> SessionMeta | None:
+        """Skip the lookup, and keep the change number, if the last write of all was ours to this session."""
+        last = self._last
+        if last is None or last[0] != write.id or write.edit:
+            return None
+        _, checksum, data, key = last[1]
+        current = META.decode(data)
+        meta = outcome(after_append, current, 0, write)
+        if isinstance(meta, AgentStateError) or (write.key and _has_seen(db, key, write.key)):
+            return None
+        columns = _columns(key, meta)
+        if not db.execute(_UPDATE_AGAIN, (*columns, checksum, data)).rowcount:
+            return None
+        self._last, self._streak = (write.id, columns), self._streak + 1
+        if self._streak == _HOT_AFTER:
+            db.execute("UPDATE sessions SET hot = 0 WHERE hot = 1")
+            db.execute("UPDATE sessions SET hot = 1 WHERE key = ?", (key,))
+        _insert(db, [(key, current.entry_count, write.rows)])
+        if write.key:
+            db.execute(_REMEMBER, (key, write.key))
+        return meta
 
     def replace(self, write: Replace, db: sqlite3.Connection) -> SessionMeta:
         """Replace a session's rows."""
@@ -49,7 +79,7 @@ class Writes:
         db.execute(_UPDATE, _columns(key, meta))
         if write.keys is not None:
             db.execute("DELETE FROM idempotency_keys WHERE session = ?", (key,))
-            db.executemany("INSERT INTO idempotency_keys VALUES (?, ?)", ((key, each) for each in write.keys))
+            db.executemany(_REMEMBER, ((key, each) for each in write.keys))
         return meta
 
     def delete(self, id: str, expected_sequence: int | None, db: sqlite3.Connection) -> bool:
@@ -79,17 +109,15 @@ class _Appends:
         self._location = location
         ids = [blob(write.id) for write in writes]
         found = db.execute(f"{_FIND_TO_APPEND}(?{',?' * (len(ids) - 1)})", ids).fetchall()
-        self._stored = {row[0]: row for row in found}
+        self._stored = {row[0]: row[1:] for row in found}
         self._written: dict[str, tuple[int, SessionMeta]] = {}
         self._undescribed: dict[int, SessionMeta] = {}
         self._rows: list[tuple[int, int, Sequence[Row]]] = []
-        # Whether this is one more append to the session that changed last, which keeps its number.
-        self._continues = len(writes) == len(found) == 1 and found[0][4] == found[0][5]
 
     def add(self, write: Append) -> SessionMeta:
         db, id = self._db, write.id
         key, current = self._written.get(id) or self._find(id)
-        if current and write.key and db.execute(_HAS_SEEN, (key, write.key)).fetchone():
+        if current and write.key and _has_seen(db, key, write.key):
             return current
         meta = after_append(current, 0 if current else _floor(db, id), write)
         if key is None or write.edit:
@@ -100,21 +128,21 @@ class _Appends:
         self._written[id] = key, meta
         self._rows.append((key, meta.entry_count - len(write.rows), write.rows))
         if write.key:
-            db.execute("INSERT INTO idempotency_keys VALUES (?, ?)", (key, write.key))
+            db.execute(_REMEMBER, (key, write.key))
         return meta
 
     def _find(self, id: str) -> tuple[int, SessionMeta] | tuple[None, None]:
         row = self._stored.get(blob(id))
-        return (row[1], description(self._location, id, row[1], row[2], row[3])) if row else (None, None)
+        return (row[0], description(self._location, id, *row)) if row else (None, None)
 
-    def finish(self) -> None:
-        columns = [_columns(key, meta) for key, meta in self._undescribed.items()]
-        if self._continues:
-            self._db.executemany(_UPDATE, columns)
-        elif columns:
-            (latest,) = self._db.execute(f"SELECT {LATEST}").fetchone()
-            self._db.executemany(_UPDATE_AND_COUNT, [(*row, n) for n, row in enumerate(columns, latest + 1)])
+    def finish(self) -> tuple[str, _Columns] | None:
+        """Run the shared statements. Returns the session that was described last, if any was."""
+        described = [(meta.id, _columns(key, meta)) for key, meta in self._undescribed.items()]
+        (latest,) = self._db.execute(f"SELECT {LATEST}").fetchone()
+        numbered = [(*columns, change) for change, (_, columns) in enumerate(described, latest + 1)]
+        self._db.executemany(_UPDATE_AND_COUNT, numbered)
         _insert(self._db, self._rows)
+        return described[-1] if described else None
 
 
 def put(db: sqlite3.Connection, key: int | None, meta: SessionMeta, rows: Iterable[Row]) -> tuple[int, int]:
@@ -124,12 +152,17 @@ def put(db: sqlite3.Connection, key: int | None, meta: SessionMeta, rows: Iterab
     return key, _insert(db, [(key, 0, rows)])
 
 
+def _has_seen(db: sqlite3.Connection, key: int | None, digest: bytes) -> bool:
+    found = db.execute("SELECT 1 FROM idempotency_keys WHERE session = ? AND digest = ?", (key, digest))
+    return found.fetchone() is not None
+
+
 def _floor(db: sqlite3.Connection, id: str) -> int:
     row = db.execute("SELECT sequence FROM deleted WHERE digest = ?", (key_digest(id),)).fetchone()
     return int(row[0]) if row else 0
 
 
-def _columns(key: int | None, meta: SessionMeta) -> tuple[Any, ...]:
+def _columns(key: int, meta: SessionMeta) -> _Columns:
     data = META.encode_checked(meta)
     return micros(meta.updated_at), checksum_of(data), data, key
 
@@ -137,8 +170,8 @@ def _columns(key: int | None, meta: SessionMeta) -> tuple[Any, ...]:
 def _describe_anew(db: sqlite3.Connection, key: int | None, meta: SessionMeta) -> int:
     cursor = db.execute(
         "REPLACE INTO sessions (updated_at, checksum, meta, key, id, owner, parent_id, change) "
-        f"VALUES (?,?,?,?,?,?,?, {LATEST} + 1)",
-        (*_columns(key, meta), blob(meta.id), blob(meta.owner), blob(meta.parent_id)),
+        f"VALUES (?,?,?,nullif(?, 0),?,?,?, {LATEST} + 1)",
+        (*_columns(key or 0, meta), blob(meta.id), blob(meta.owner), blob(meta.parent_id)),
     )
     return cursor.lastrowid or 0
 
