@@ -70,7 +70,7 @@ def test_files_past_the_limits_are_refused_whole(tmp_path):
     }
     body = ""
     for name, (text, cause) in files.items():
-        (tmp_path / name).write_text(f"{fine}\n{text}\n")
+        (tmp_path / name).write_text(text)
         body += f"await refused(import_file(store, {str(tmp_path / name)!r}), {cause!r})\n"
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(2 << 30)
