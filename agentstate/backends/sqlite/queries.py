@@ -13,7 +13,7 @@ from agentstate.errors import AgentStateError, CorruptSession, SessionNotFound
 from agentstate.records.meta import ListOptions, SessionMeta, keep_last
 from agentstate.records.tracks import COMMON_TRACK, is_wanted
 
-_ENTRY = "SELECT slot, checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
+_ENTRY = "checksum, CAST(data AS BLOB), coalesce(track, type) FROM entries"
 _MOST_FETCHED = 256
 _Chunk = tuple[Sequence[int], Sequence[bytes]]
 
@@ -46,9 +46,10 @@ class Queries:
             return meta
         if tracks is not None and COMMON_TRACK not in tracks:
             rows = self._by_index(db, range(base + span.start, base + span.stop), tracks, last)
-            feed(
-                sink, zip(*self._checked(id, base, [row[0] - base for row in rows], rows, None), strict=True)
+            chunk = self._checked(
+                db, id, base, [row[0] - base for row in rows], [row[1:] for row in rows], None
             )
+            feed(sink, zip(*chunk, strict=True))
         elif tracks is None or last is None:
             for chunk in self._scan(db, id, base, span, tracks):
                 sink(*chunk)
@@ -70,32 +71,37 @@ class Queries:
         """Every row of the span is looked at, so that a missing one is noticed. `count` rows come first."""
         order = "DESC" if span.step < 0 else "ASC"
         ends = sorted((base + span[0], base + span[-1]))
-        cursor = db.execute(f"{_ENTRY} WHERE slot BETWEEN ? AND ? ORDER BY slot {order}", ends)
+        cursor = db.execute(f"SELECT {_ENTRY} WHERE slot BETWEEN ? AND ? ORDER BY slot {order}", ends)
         with contextlib.closing(cursor):  # One that is left half read would hold on to its snapshot.
             while span:
                 rows, size = [], 0
                 for row in itertools.islice(cursor, count):
                     rows.append(row)
-                    if (size := size + len(row[2])) >= CHUNK_BYTES:
+                    if (size := size + len(row[1])) >= CHUNK_BYTES:
                         count = len(rows)
                         break
                 positions, span = span[:count], span[count:]
-                yield self._checked(id, base, positions, rows, tracks)
+                yield self._checked(db, id, base, positions, rows, tracks)
                 count = min(4 * count, _MOST_FETCHED)
 
     def _checked(
-        self, id: str, base: int, positions: Sequence[int], rows: "list[Any]", tracks: frozenset[str] | None
+        self,
+        db: sqlite3.Connection,
+        id: str,
+        base: int,
+        positions: Sequence[int],
+        rows: "list[Any]",
+        tracks: frozenset[str] | None,
     ) -> _Chunk:
         # A checksum is seeded with its slot, so it also fails for a row that is out of place.
-        _, checksums, payloads, found_tracks = zip(*rows, strict=True) if rows else ((), (), (), ())
+        checksums, payloads, found_tracks = zip(*rows, strict=True) if rows else ((), (), ())
         if len(rows) != len(positions) or checksums != tuple(
             map(checksum_of, payloads, map(base.__add__, positions))
         ):
             for position, row in itertools.zip_longest(positions, rows):
-                if row is None or row[0] != base + position:
-                    raise CorruptSession(id, self._location, f"position {position}", "the entry is missing")
-                if checksum_of(row[2], row[0]) != row[1]:
-                    problem = "the entry does not match its checksum"
+                if row is None or checksum_of(row[1], base + position) != row[0]:
+                    stored = db.execute("SELECT 1 FROM entries WHERE slot = ?", (base + position,)).fetchone()
+                    problem = "the entry does not match its checksum" if stored else "the entry is missing"
                     raise CorruptSession(id, self._location, f"position {position}", problem)
         if tracks is None or not any(found_tracks):
             return positions, payloads
@@ -109,7 +115,7 @@ class Queries:
         for track in tracks:
             column = "track" if ":" in track else "type"
             rows = db.execute(
-                f"{_ENTRY} WHERE {column} = ? AND slot >= ? AND slot < ? ORDER BY slot DESC LIMIT ?",
+                f"SELECT slot, {_ENTRY} WHERE {column} = ? AND slot >= ? AND slot < ? ORDER BY slot DESC LIMIT ?",
                 (track, slots.start, slots.stop, -1 if last is None else last),
             )
             found.update((row[0], row) for row in rows)
