@@ -130,7 +130,10 @@ class Database:
         try:
             if self.writer:
                 schema.prepare_to_write(db, self.settings)
-            elif not schema.has_tables(db, path):
+            elif schema.has_tables(db, path):
+                # 256 KB, so that a long read reuses memory that the processor still has at hand.
+                db.execute("PRAGMA cache_size = -256")
+            else:
                 raise NoDatabase
         except BaseException:
             db.close()
