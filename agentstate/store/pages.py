@@ -53,6 +53,7 @@ async def read_page(
             meta = await backend.read(id, Selection(scanned, span.start, stop), collect)
         except _Full as full:  # Read just the page again, to have it and the description as of one moment.
             traceback.clear_frames(full.__traceback__)  # Their buffers would wait for the garbage collector.
+            full.__traceback__ = None
             size = 0
             places.clear()
             found.clear()
