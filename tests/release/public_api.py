@@ -14,10 +14,13 @@ CORE = [
     *(f"agentstate.formats.{name}" for name in agentstate.formats.__all__),
     "agentstate.importing",
     "agentstate.exporting",
+    "agentstate.search",
+    "agentstate.testing",
 ]
 INTEGRATIONS = [
     f"agentstate.integrations.{name}" for name in ("openai_agents", "langgraph", "pydantic_ai", "claude")
 ]
+_MADE_BY_US = (agentstate.Run, agentstate.Session, agentstate.SyncRun, agentstate.SyncSession)
 _INTRO = """# API reference
 
 These names are the public API; whatever else the package holds may change. `await` marks what must be awaited, and
@@ -35,7 +38,7 @@ def members(cls):
         owner = next((base for base in cls.__mro__ if name in vars(base)), None)
         value = inspect.getattr_static(cls, name)
         if (
-            not name.startswith("_")
+            not name.startswith(("_", "test_"))
             and is_ours(owner)
             and (isinstance(value, property) or callable(getattr(cls, name)))
         ):
@@ -44,6 +47,8 @@ def members(cls):
 
 def parameters(value):
     """Each parameter as `name` or `name=default`, with `*` before those that are keywords only."""
+    if value in _MADE_BY_US:
+        return None
     try:
         signature = inspect.signature(value)
     except (TypeError, ValueError):
