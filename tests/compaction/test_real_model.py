@@ -8,9 +8,9 @@ With torch and transformers installed, this prints the summary:
 import os
 
 import pytest
-from agentstate.compaction.compactor import SummarizingCompactor
 
 from agentstate import Message
+from agentstate.compaction.compactor import SummarizingCompactor
 from agentstate.records.parts import ToolCall
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
