@@ -10,6 +10,8 @@ import msgspec
 
 from agentstate import Message, SessionStore
 
+_PIECE_BYTES = 64 * 1024  # One large read is slower, since all of its memory is new.
+
 
 class Contender(ABC):
     """A store. Messages are in the store's own type, so that no conversion is timed."""
@@ -96,7 +98,10 @@ class Bare(Contender):
         self._sync(self._files[session_id])
 
     async def load(self, session_id: str, last: int | None = None) -> Sequence[Any]:
-        messages = self._decode((self._folder / session_id).read_bytes())
+        messages: list[Plain] = []
+        with (self._folder / session_id).open("rb") as file:
+            while piece := file.read(_PIECE_BYTES):
+                messages += self._decode(piece + file.readline())
         return messages[-last:] if last else messages
 
     async def close(self) -> None:

@@ -30,9 +30,9 @@ def from_micros(count: int) -> datetime:
     return EPOCH + count * _MICROSECOND
 
 
-def checksum_of(data: bytes, seed: int = 0) -> int:
+def checksum_of(data: bytes) -> int:
     """What a signed 64-bit column can hold of XXH3."""
-    return xxh3_64_intdigest(data, seed) >> 1
+    return xxh3_64_intdigest(data) >> 1
 
 
 def type_and_track(track: str) -> tuple[str | None, str | None]:

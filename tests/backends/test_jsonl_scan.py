@@ -39,3 +39,14 @@ async def test_damage_in_the_middle_is_found(store, tmp_path, edit):
     (tmp_path / "s.jsonl").write_bytes(b"".join(lines))
     with pytest.raises(CorruptSession):
         await store.load("s")
+
+
+async def test_every_byte_of_a_seal_is_checked(store, tmp_path):
+    log = tmp_path / "s.jsonl"
+    data = log.read_bytes()
+    lines = data.splitlines(keepends=True)
+    start = sum(map(len, lines[: AT + 1]))
+    for at in range(start, start + len(lines[AT + 1])):
+        log.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        with pytest.raises(CorruptSession):
+            await store.load("s")

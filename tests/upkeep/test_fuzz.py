@@ -86,7 +86,8 @@ def forgery(rng, data):
     else:
         earlier = b"".join(lines[:index])[-seal["size"] : -len(lines[index - 1])]
         lines[index - 1] = rng.choice(LINES) + b"\n"
-        seal |= {"size": len(body := earlier + lines[index - 1]), "sum": xxh3_64_hexdigest(body)}
+        body = earlier + lines[index - 1]
+        seal |= {"size": len(body), "sum": xxh3_64_hexdigest(body, seal["end"])}
     rest = json.dumps(seal, separators=(",", ":")).encode()[1:]
     lines[index] = b'{"%b":"%b",%b\n' % (kind.encode(), xxh32_hexdigest(rest).encode(), rest)
     return b"".join(lines)

@@ -33,7 +33,7 @@ _FRAME_KEYS = 1000
 _FRAMES_BETWEEN_HEADS = 8
 
 
-_Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
@@ -49,15 +49,15 @@ class Damage(Exception):
 class Seal(msgspec.Struct, omit_defaults=True, gc=False):
     """The line that closes a frame. docs/format.md describes each field."""
 
-    end: _Number
-    size: _Number
     sum: str
+    end: Number
+    size: Number
     format: int | None = None
-    meta: _Number = 0
+    meta: Number = 0
     tracks: list[str] | None = None
     keys: list[_Key] | None = None
-    prev: dict[str, _Number] | None = None
-    heads: dict[str, _Number] | None = None
+    prev: dict[str, Number] | None = None
+    heads: dict[str, Number] | None = None
     seq: int = 0
     at: str = ""
 
@@ -76,9 +76,14 @@ def parse_seal(line: bytes, offset: int) -> Seal:
         raise Damage(offset, f"a seal line cannot be read: {error}") from error
 
 
+def fits(body: bytes, seal: Seal) -> bool:
+    """Whether payload lines are those of a seal. Their checksum is seeded with their place in the log."""
+    return xxh3_64_hexdigest(body, seal.end) == seal.sum
+
+
 def check_body(body: bytes, seal: Seal, offset: int) -> None:
     """Check the payload lines that start at `offset` against their seal."""
-    if xxh3_64_hexdigest(body) != seal.sum:
+    if not fits(body, seal):
         raise Damage(offset, f"the lines that lead up to position {seal.end} do not match their checksum")
 
 
@@ -161,7 +166,7 @@ class Cursor:
         lines.append(b"")
         body = b"\n".join(lines)
         self.count += len(rows)
-        seal = Seal(self.count, len(body), xxh3_64_hexdigest(body))
+        seal = Seal(xxh3_64_hexdigest(body, self.count), self.count, len(body))
         if description:
             self.meta_offset, seal.format = self.size, FORMAT_VERSION
         seal.meta = self.meta_offset

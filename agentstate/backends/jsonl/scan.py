@@ -7,7 +7,15 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh32_hexdigest
 
-from agentstate.backends.jsonl.frames import CHECKED_FROM, SEALS, Damage, check_body, parse_seal
+from agentstate.backends.jsonl.frames import (
+    CHECKED_FROM,
+    COMMIT,
+    SEALS,
+    Damage,
+    Number,
+    check_body,
+    parse_seal,
+)
 from agentstate.backends.jsonl.reader import LogFile
 
 
@@ -19,24 +27,20 @@ class Run(NamedTuple):
     tracks: dict[int, str]
 
 
-class _Commit(msgspec.Struct, gc=False, kw_only=True):
-    """As much of a seal as `_single_entries` needs. Decoding is quickest with the fields in the line's order."""
+class _Bounds(msgspec.Struct, gc=False, kw_only=True):
+    """As much of a seal as a scan needs. Decoding is quickest with the fields in the line's order."""
 
     seal: str = ""
-    end: int
     sum: str
+    end: Number
     tracks: list[str] | None = None
-
-
-class _Bounds(_Commit, gc=False):
-    """As much of a seal as `_any_frames` needs."""
-
     part: str = ""
     meta: int = 0
 
 
-_decode_commits = msgspec.json.Decoder(_Commit).decode_lines
 _decode_bounds = msgspec.json.Decoder(_Bounds).decode
+_COMMIT_START = ['{"seal":"', "0" * 8, '","sum":"', "0" * 16]
+_start_of = itemgetter(slice(len("".join(_COMMIT_START))))
 _checked_part = itemgetter(slice(CHECKED_FROM, -1))
 
 
@@ -62,23 +66,27 @@ def runs(log: LogFile, start: int, stop: int, position: int) -> Iterator[Run]:
 
 
 def _single_entries(lines: list[bytes], position: int) -> Run | None:
-    """The run, if each frame is one intact entry. These are the checks of `_any_frames`, with less Python."""
-    entries, seal_lines = lines[::2], lines[1::2]
-    if len(entries) != len(seal_lines) or not seal_lines[0].startswith(SEALS):
+    """The run, if each frame is one intact entry. These are the checks of `_any_frames`, without a loop.
+
+    A seal starts with its own checksum and its entry's, which depends on the position. So comparing the starts
+    of the seals with what they must be checks every byte and the order, and most seals need no parsing.
+    """
+    entries, seals = lines[::2], lines[1::2]
+    if len(entries) != len(seals) or not seals[0].startswith(COMMIT):
+        return None
+    expected = _COMMIT_START * len(seals)
+    expected[1::4] = map(xxh32_hexdigest, map(_checked_part, seals))
+    expected[3::4] = map(xxh3_64_hexdigest, entries, range(position + 1, position + 1 + len(seals)))
+    if "".join(expected).encode() != b"".join(map(_start_of, seals)):
         return None
     run = Run(position, entries, {})
-    sums, seal_sums = map(xxh3_64_hexdigest, entries), map(xxh32_hexdigest, map(_checked_part, seal_lines))
-    try:
-        for seal, entry_sum, seal_sum in zip(
-            _decode_commits(b"".join(seal_lines)), sums, seal_sums, strict=True
-        ):
-            if seal.tracks:
-                run.tracks[position] = seal.tracks[0]
-            position += 1
-            if seal.end != position or seal.sum != entry_sum or seal.seal != seal_sum:
-                return None
-    except (ValueError, RecursionError):
-        return None
+    if b"[" in b"".join(seals):  # Only `tracks` and `keys` are lists.
+        try:
+            for at, line in enumerate(seals, position):
+                if b"[" in line and (tracks := _decode_bounds(line).tracks):
+                    run.tracks[at] = tracks[0]
+        except (ValueError, RecursionError):
+            return None
     return run
 
 
@@ -96,7 +104,7 @@ def _any_frames(lines: list[bytes], start: int, position: int) -> Run:
             raise Damage(start + len(data), "a seal line cannot be read") from error
         if (
             xxh32_hexdigest(line[CHECKED_FROM:-1]) != (seal.seal or seal.part)
-            or xxh3_64_hexdigest(data) != seal.sum
+            or xxh3_64_hexdigest(data, seal.end) != seal.sum
         ):
             check_body(data, parse_seal(line, start + len(data)), start)
         if start != seal.meta:

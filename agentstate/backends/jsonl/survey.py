@@ -10,12 +10,10 @@ import os
 from collections.abc import Iterator
 from datetime import datetime
 
-from xxhash import xxh3_64_hexdigest
-
 from agentstate.backends import disk
 from agentstate.backends.base import CHUNK_BYTES, FORMAT_VERSION, Sink, newer_format
 from agentstate.backends.jsonl import tail
-from agentstate.backends.jsonl.frames import COMMIT, KEY_TRACK, PART, SEALS, Damage, Placed, parse_seal
+from agentstate.backends.jsonl.frames import COMMIT, KEY_TRACK, PART, SEALS, Damage, Placed, fits, parse_seal
 from agentstate.backends.jsonl.reader import LONGEST_LINE, LogFile
 from agentstate.backends.recovery import Scan, sequence_past_any
 from agentstate.records.codec import META
@@ -135,7 +133,7 @@ class Survey:
         if frame.start < self._offset or frame.seal.size > LONGEST_LINE:
             return None
         data = self._log.read(frame.start, frame.offset)
-        if xxh3_64_hexdigest(data) != frame.seal.sum or data[-1:] not in b"\n":
+        if not fits(data, frame.seal) or data[-1:] not in b"\n":
             return None
         lines, tracks = io.BytesIO(data).readlines(), frame.seal.tracks
         return lines if tracks is None or len(tracks) == len(lines) else None

@@ -12,7 +12,7 @@ from agentstate.backends.recovery import Recovery, Scan, sequence_past_any
 from agentstate.backends.sqlite import originals, writes
 from agentstate.backends.sqlite.commits import Channel
 from agentstate.backends.sqlite.link import NoDatabase
-from agentstate.backends.sqlite.rows import SLOTS
+from agentstate.backends.sqlite.rows import SLOTS, entry_checksum
 from agentstate.errors import CorruptSession, SessionNotFound, StorageError
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
@@ -125,7 +125,7 @@ def _intact(db: sqlite3.Connection, base: int, scan: Scan) -> Iterator[tuple[int
     expected = 0
     for slot, checksum, data in _readable(db, base, base + scan.count):
         position = slot - base
-        if expected <= position < scan.count and data is not None and checksum_of(data, slot) == checksum:
+        if expected <= position < scan.count and data is not None and entry_checksum(data, slot) == checksum:
             if position > expected:
                 scan.lost.append((expected, position))
             expected = position + 1

@@ -2,6 +2,8 @@
 
 import sqlite3
 
+from xxhash import xxh3_64_intdigest
+
 from agentstate.backends.columns import blob, checksum_of
 from agentstate.errors import CorruptSession
 from agentstate.records.codec import META
@@ -10,7 +12,15 @@ from agentstate.records.meta import SessionMeta
 SLOTS = 2**32
 """An entry's slot is its session's key times this, plus its position."""
 
+CHECKSUM_MASK = 2**48 - 1
+"""An entry's checksum is short enough for SQL to add many up."""
+
 SESSION = "SELECT key, checksum, meta FROM sessions WHERE id = ?"
+
+
+def entry_checksum(data: bytes, slot: int) -> int:
+    """Of the entry as a line. It is seeded with the slot, so it also fails for a row that is out of place."""
+    return xxh3_64_intdigest(data + b"\n", slot) & CHECKSUM_MASK
 
 
 def description(location: str, id: str, key: int, checksum: int, data: bytes) -> SessionMeta:

@@ -8,7 +8,7 @@ from agentstate.backends.base import Append, Replace, Row, after_append, after_r
 from agentstate.backends.columns import blob, checksum_of, micros, type_and_track
 from agentstate.backends.sqlite import originals
 from agentstate.backends.sqlite.changes import LATEST
-from agentstate.backends.sqlite.rows import SESSION, SLOTS, description, find
+from agentstate.backends.sqlite.rows import SESSION, SLOTS, description, entry_checksum, find
 from agentstate.errors import AgentStateError, CorruptSession
 from agentstate.records.codec import META
 from agentstate.records.meta import SessionMeta
@@ -185,7 +185,7 @@ def _insert(db: sqlite3.Connection, batches: Iterable[tuple[int, int, Iterable[R
             for slot, row in enumerate(rows, key * SLOTS + position):
                 if row.flag is not None:
                     flags[key] = row.flag
-                yield slot, *type_and_track(row.track), checksum_of(row.data, slot), row.data
+                yield slot, *type_and_track(row.track), entry_checksum(row.data, slot), row.data
 
     count = db.executemany("INSERT INTO entries VALUES (?,?,?,?,?)", values()).rowcount
     for key, raised in flags.items():
