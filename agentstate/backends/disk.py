@@ -40,23 +40,20 @@ if sys.platform == "win32":
         os.lseek(fd, offset, os.SEEK_SET)
         return os.read(fd, size)
 
-    def _write_at(fd: int, data: bytes, offset: int) -> int:
-        os.lseek(fd, offset, os.SEEK_SET)
-        return os.write(fd, data)
-
 else:
     read_at = os.pread
-
-    def _write_at(fd: int, data: bytes, offset: int) -> int:
-        return os.pwrite(fd, data, offset)
 
 
 def write_at(fd: int, data: bytes, offset: int) -> int:
     """Write all of `data`, and return the offset of its end."""
-    end = offset + len(data)
-    while offset < end:
-        offset += _write_at(fd, data[offset - end :], offset)
-    return end
+    while data:
+        if sys.platform == "win32":
+            os.lseek(fd, offset, os.SEEK_SET)
+            written = os.write(fd, data)
+        else:
+            written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+    return offset
 
 
 def write_pieces(fd: int, pieces: Iterable[bytes], offset: int) -> int:

@@ -21,23 +21,22 @@ Outcome: TypeAlias = tuple[Any, BaseException | None]
 
 def run_alone(steps: Steps[T]) -> T:
     """Run a write on this thread."""
-    error = None
-    while True:
-        try:
-            wait = steps.throw(error) if error else next(steps)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        error = _failure(wait)
+    try:
+        wait = next(steps)
+        while True:
+            try:
+                wait()
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
 
 
 def run_together(group: Sequence[Steps[Any]], share: Callable[[Wait, int], None]) -> list[Outcome]:
     """What each write returns or raises. `share` offers some work to at most so many other threads."""
-    if len(group) == 1:
-        try:
-            return [(run_alone(group[0]), None)]
-        except BaseException as failure:
-            return [(None, failure)]
     outcomes: list[Outcome] = [(None, None)] * len(group)
     going: dict[int, BaseException | None] = dict.fromkeys(range(len(group)))
     while going:

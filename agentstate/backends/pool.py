@@ -1,7 +1,6 @@
 """The threads behind `Workers`, and the jobs that they run."""
 
 import asyncio
-import contextlib
 import queue
 import threading
 from collections import deque
@@ -11,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from agentstate.backends import forking
-from agentstate.backends.groups import Outcome, Shortcut, Wait, run_together
+from agentstate.backends.groups import Outcome, Shortcut, Wait, run_alone, run_together
 
 T = TypeVar("T")
 
@@ -34,12 +33,13 @@ class Job(Executor):
         pool: "Pool",
         lane: Hashable,
         shortcut: Shortcut[Any] | None,
-        answer: "asyncio.Future[Any] | Future[Any]",
+        loop: asyncio.AbstractEventLoop | None,
     ) -> None:
         self.pool = pool
         self.lane = lane
         self.shortcut = shortcut
-        self.answer = answer
+        self.loop = loop
+        self.answer: asyncio.Future[Any] | Future[Any] = loop.create_future() if loop else Future()
         self.outcome: Outcome = None, None
         self.abandoned = False
         self.claim = threading.Lock()  # Taken by the worker to start the call, or by the caller to stop it.
@@ -50,14 +50,15 @@ class Job(Executor):
         self.function = function
         self.pool.enqueue(self)
         # asyncio takes its own kind of future as it is, which saves chaining one future to another.
-        return cast(Future[T], self.answer)
+        return cast("Future[T]", self.answer)
 
     def run(self) -> Sequence["Job"]:
         """Make the call, unless the caller has stopped it."""
         _running.job = self
         try:
             if self.claim.acquire(blocking=False):
-                self.outcome = self.function(), None
+                result = run_alone(self.shortcut[1]) if self.shortcut else None
+                self.outcome = self.function() if result is None else result, None
         except BaseException as error:
             self.outcome = None, error
         finally:
@@ -123,7 +124,7 @@ class Pool:
             self._ready.put(None)
 
     def _dispatch(self, job: Job) -> None:
-        if job.shortcut is None:
+        if job.shortcut is None or not self._active:  # An idle pool has no others to group it with.
             self._start(job.run)
             return
         store = job.shortcut[0]
@@ -161,6 +162,7 @@ class Pool:
                 job.outcome = outcome
                 if outcome[0] is outcome[1] is None and not job.abandoned:  # It keeps its place in its lane.
                     jobs.remove(job)
+                    job.shortcut = None
                     job.claim.release()
                     self._start(job.run)
             self._room += size
@@ -198,15 +200,21 @@ class Pool:
 
 def _report(jobs: Sequence[Job]) -> None:
     """Tell the callers, waking each event loop once."""
-    loops: dict[asyncio.AbstractEventLoop, list[Job]] = {}
-    for job in jobs:
-        if isinstance(job.answer, Future):
-            job.deliver()
-        else:
-            loops.setdefault(job.answer.get_loop(), []).append(job)
-    for loop, its_jobs in loops.items():
-        with contextlib.suppress(RuntimeError):  # The loop was closed, so nobody is waiting.
-            loop.call_soon_threadsafe(_deliver, its_jobs)
+    if len(jobs) == 1:
+        _call_on(jobs[0].loop, jobs[0].deliver)
+        return
+    for loop in {job.loop for job in jobs}:
+        _call_on(loop, partial(_deliver, [job for job in jobs if job.loop is loop]))
+
+
+def _call_on(loop: asyncio.AbstractEventLoop | None, function: Callable[[], None]) -> None:
+    if loop is None:
+        function()
+        return
+    try:
+        loop.call_soon_threadsafe(function)
+    except RuntimeError:  # The loop was closed, so nobody is waiting.
+        return
 
 
 def _deliver(jobs: list[Job]) -> None:

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import operator
 import random
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import aiofiles.os
@@ -23,16 +23,16 @@ _IDLE_SECONDS = 5.0
 _jitter = random.SystemRandom()
 
 
-def _in_asyncio() -> bool:
+def _current_task() -> asyncio.Task[Any] | None:
     try:
-        return asyncio.current_task() is not None
+        return asyncio.current_task()
     except RuntimeError:
-        return False
+        return None
 
 
 def require_asyncio() -> None:
     """Refuse any other async runtime, naming the way that works."""
-    if not _in_asyncio():
+    if _current_task() is None:
         raise Unsupported(
             "this store runs on asyncio only; under trio, use BlockingSessionStore(SyncSessionStore(store))"
         )
@@ -63,7 +63,7 @@ def still_locked(what: str, timeout: float) -> StoreBusy:
     return StoreBusy(f"{what} stayed locked by another writer for {timeout:g} seconds")
 
 
-_hop = aiofiles.os.wrap(lambda function: function())
+_hop = aiofiles.os.wrap(operator.call)
 
 
 class Workers:
@@ -80,11 +80,11 @@ class Workers:
 
         A `shortcut` is tried first, in a group with others. If it gives a result, the step does not run.
         """
-        if not _in_asyncio():
-            job = Job(self._pool, lane, shortcut, Future())
+        if (task := _current_task()) is None:
+            job = Job(self._pool, lane, shortcut, None)
             return await anyio.to_thread.run_sync(lambda: job.submit(function).result())
-        loop = asyncio.get_running_loop()
-        job = Job(self._pool, lane, shortcut, loop.create_future())
+        loop = task.get_loop()
+        job = Job(self._pool, lane, shortcut, loop)
         try:
             result: T = await _hop(function, loop=loop, executor=job)
         except asyncio.CancelledError:

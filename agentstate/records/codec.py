@@ -4,7 +4,6 @@ The fast path is msgspec's typed decoder. It refuses surrogates and whatever a n
 records take the slow path, which keeps them exactly.
 """
 
-import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Sequence
@@ -147,9 +146,8 @@ _ENTRY = Codec[SessionEntry](functools.reduce(operator.or_, ENTRY_TYPES))
 
 def encode_entry(entry: SessionEntry, path: str) -> bytes:
     """An entry as one line of JSON that starts with its type."""
-    if type(entry) is entries.Message and _is_plain(entry):
-        with contextlib.suppress(UnicodeEncodeError):
-            return msgspec.json.encode(entry)
+    if data := encode_plain(entry):
+        return data
     if not isinstance(entry, SessionEntry):
         hint = (
             "; agentstate.formats turns a provider's dicts into messages" if isinstance(entry, dict) else ""
@@ -167,16 +165,22 @@ def encode_entry(entry: SessionEntry, path: str) -> bytes:
     return _ENTRY.encode(entry, path)
 
 
-def _is_plain(message: entries.Message) -> bool:
-    """Whether a message is just a role, a short text and a time: the commonest entry, and safe as it is."""
-    return (
-        type(message.content) is type(message.role) is str
-        and len(message.content) < _PLAIN_LENGTH
-        and message.role in _ROLES
-        and type(message.timestamp) is datetime
-        and message.timestamp.tzinfo is UTC
-        and _other_fields(message) == _UNSET_FIELDS
-    )
+def encode_plain(entry: object) -> bytes | None:
+    """A quicker `encode_entry` for just a role, a short text and a time: the commonest entry, and safe as it is."""
+    if (
+        type(entry) is entries.Message
+        and type(entry.content) is type(entry.role) is str
+        and len(entry.content) < _PLAIN_LENGTH
+        and entry.role in _ROLES
+        and type(entry.timestamp) is datetime
+        and entry.timestamp.tzinfo is UTC
+        and _other_fields(entry) == _UNSET_FIELDS
+    ):
+        try:
+            return msgspec.json.encode(entry)
+        except UnicodeEncodeError:
+            return None
+    return None
 
 
 def decode_entries(positions: Iterable[int], payloads: Sequence[bytes]) -> list[SessionEntry]:

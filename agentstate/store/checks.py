@@ -52,6 +52,8 @@ def of_type(value: object, kind: type, name: str) -> None:
 def append_arguments(id: str, expected_sequence: int | None, idempotency_key: str | None) -> None:
     """The arguments of `append`, apart from the entries."""
     session_id(id)
+    if expected_sequence is None and idempotency_key is None:
+        return
     number(expected_sequence, "expected_sequence")
     of_type(idempotency_key, str, "idempotency_key")
     if idempotency_key == "":

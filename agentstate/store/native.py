@@ -21,11 +21,11 @@ from agentstate.backends.base import (
 )
 from agentstate.backends.workers import require_asyncio
 from agentstate.errors import AgentStateError, SequenceConflict, VersionError
-from agentstate.records.codec import decode_entries, encode_entry
+from agentstate.records.codec import decode_entries, encode_entry, encode_plain
 from agentstate.records.entries import SessionEntry
 from agentstate.records.meta import ListOptions, LoadedSession, LoadOptions, SessionMeta, keep_last
 from agentstate.records.runs import leaves_run_open
-from agentstate.records.tracks import track_of, wanted_tracks
+from agentstate.records.tracks import COMMON_TRACK, track_of, wanted_tracks
 from agentstate.store import checks
 from agentstate.store.log import MetaEdit, OnError, Outcomes, PagedLog, Place
 from agentstate.store.migration import SessionMigrator
@@ -66,23 +66,31 @@ class NativeLog(PagedLog):
     ) -> SessionMeta:
         checks.append_arguments(id, expected_sequence, idempotency_key)
         key = None if idempotency_key is None else key_digest(idempotency_key)
-        rows = await _encode(entries, self._redactor)
-        return await self._append(Append(id, rows, self._migrator.version, expected_sequence, key))
-
-    async def _edit_meta(self, id: str, edit: MetaEdit) -> SessionMeta:
-        return await self._append(Append(id, [], self._migrator.version, edit=edit))
-
-    async def _append(self, write: Append) -> SessionMeta:
         require_asyncio()
+        write = Append(
+            id, await _encode(entries, self._redactor), self._migrator.version, expected_sequence, key
+        )
         while True:
             try:
                 return await self._backend.append(write)
             except Outdated as outdated:
-                stored = outdated.meta
-            # New entries must not be mixed with old ones that the steps have yet to run on.
-            upgraded = await self.migrate(write.id)
-            if write.expected_sequence is not None and upgraded.sequence == stored.sequence + 1:
-                write = msgspec.structs.replace(write, expected_sequence=upgraded.sequence)
+                write = await self._after_upgrade(write, outdated.meta)
+
+    async def _edit_meta(self, id: str, edit: MetaEdit) -> SessionMeta:
+        require_asyncio()
+        write = Append(id, [], self._migrator.version, edit=edit)
+        while True:
+            try:
+                return await self._backend.append(write)
+            except Outdated:
+                await self.migrate(id)
+
+    async def _after_upgrade(self, write: Append, stored: SessionMeta) -> Append:
+        """New entries must not be mixed with old ones that the migration steps have yet to run on."""
+        upgraded = await self.migrate(write.id)
+        if write.expected_sequence is not None and upgraded.sequence == stored.sequence + 1:
+            return msgspec.structs.replace(write, expected_sequence=upgraded.sequence)
+        return write
 
     async def load(self, id: str, options: LoadOptions | None = None) -> LoadedSession:
         options = checks.load_arguments(id, options)
@@ -204,6 +212,9 @@ async def _encode(entries: Iterable[SessionEntry], redactor: Redactor | None) ->
     for index, entry in enumerate(checks.entry_batch(entries)):
         if index and not index % _ENCODED_BETWEEN_YIELDS:
             await anyio.lowlevel.checkpoint()
+        if not redactor and (data := encode_plain(entry)):
+            rows.append(Row(COMMON_TRACK, data))
+            continue
         data = encode_entry(entry, f"entries[{index}]")
         if redactor and (redacted := redactor._apply(entry)) is not entry:
             entry, data = redacted, encode_entry(redacted, f"entries[{index}]")

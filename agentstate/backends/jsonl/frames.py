@@ -132,9 +132,15 @@ class Cursor:
             frame = following
         yield self._seal(*frame, meta)
 
-    def commit(self, meta: SessionMeta, rows: Sequence[Row], keys: Sequence[bytes]) -> bytes:
-        """`batch` for rows that fit one frame, the commonest write."""
-        return self._seal(rows, keys, b"", meta)
+    def commit(self, meta: SessionMeta, row: Row) -> bytes:
+        """A quicker `batch` for one row without a key, the commonest write."""
+        body, track = row.data + b"\n", row.track
+        self.count += 1
+        seal = Seal(xxh3_64_hexdigest(body, self.count), self.count, len(body), meta=self.meta_offset)
+        if track != COMMON_TRACK:
+            seal.tracks = [track]
+        seal.prev, self.heads[track] = {track: self.heads.get(track, 0)}, self.size + len(body)
+        return self._close(body, seal, meta)
 
     def _split(
         self, meta: SessionMeta | None, rows: Iterable[Row], keys: Sequence[bytes]
@@ -158,7 +164,6 @@ class Cursor:
     def _seal(
         self, rows: Sequence[Row], keys: Sequence[bytes], description: bytes, commit: SessionMeta | None
     ) -> bytes:
-        """A frame's lines, and the move past them. A commit comes without its newline."""
         lines, tracks = [description] if description else [], []
         for row in rows:
             lines.append(row.data)
@@ -175,7 +180,16 @@ class Cursor:
         if keys:
             seal.keys = [key.hex() for key in keys]
             tracks.append(KEY_TRACK)
-        self._link(seal, tracks, self.size + len(body))
+        seal.prev = {track: self.heads.get(track, 0) for track in tracks} or None
+        self.heads.update(dict.fromkeys(tracks, self.size + len(body)))
+        return self._close(body, seal, commit)
+
+    def _close(self, body: bytes, seal: Seal, commit: SessionMeta | None) -> bytes:
+        """A frame's lines, and the move past them. A commit comes without its newline."""
+        self.frames_since_heads = since = self.frames_since_heads + 1
+        # With many tracks the heads are written less often, so that the log grows linearly.
+        if not self.size or (since >= _FRAMES_BETWEEN_HEADS and since >= len(self.heads)):
+            seal.heads, self.frames_since_heads = self.heads, 0
         if commit:
             seal.seq, seal.at = commit.sequence, _stamp(commit.updated_at)
         fields = _encode(seal)[1:]
@@ -183,17 +197,6 @@ class Cursor:
         self.last_line = line + b"\n"
         self.size += len(body) + len(self.last_line)
         return body + (line if commit else self.last_line)
-
-    def _link(self, seal: Seal, tracks: list[str], offset: int) -> None:
-        heads, previous = self.heads, {}
-        for track in tracks:
-            if track not in previous:
-                previous[track], heads[track] = heads.get(track, 0), offset
-        seal.prev = previous or None
-        self.frames_since_heads += 1
-        # With many tracks the heads are written less often, so that the log grows linearly.
-        if not self.size or self.frames_since_heads >= max(_FRAMES_BETWEEN_HEADS, len(heads)):
-            seal.heads, self.frames_since_heads = heads, 0
 
 
 class _Frame(NamedTuple):

@@ -55,9 +55,10 @@ class Writer:
         """A quicker way to `append` a few entries to a log that is likely to be as this store left it."""
         if write.key or write.edit or files.log not in self._ends or len(write.rows) > _BRIEF_ROWS:
             return None
-        if sum([len(row.data) for row in write.rows]) > _BRIEF_BYTES:
-            return None
-        return self._folder.path, self._carry_on(files, write)
+        size = 0
+        for row in write.rows:
+            size += len(row.data)
+        return None if size > _BRIEF_BYTES else (self._folder.path, self._carry_on(files, write))
 
     def _carry_on(self, files: Files, write: Append) -> Steps[SessionMeta | None]:
         try:
@@ -83,12 +84,12 @@ class Writer:
     ) -> Steps[SessionMeta]:
         """Write a batch at the end, sync it, and then mark it as synced with its newline."""
         meta = after_append(current, 0, write)
-        new_keys = [write.key] if write.key else []
         start = cursor.size
         try:
-            if len(write.rows) == 1 and not write.edit:
-                end = disk.write_at(fd, cursor.commit(meta, write.rows, new_keys), start)
+            if len(write.rows) == 1 and not write.edit and not write.key:
+                end = disk.write_at(fd, cursor.commit(meta, write.rows[0]), start)
             else:
+                new_keys = [write.key] if write.key else []
                 batch = cursor.batch(meta, write.rows, new_keys, describe=bool(write.edit))
                 end = disk.write_pieces(fd, batch, start)
             if self._durable:

@@ -75,6 +75,9 @@ class _Round:
 
     def _write_all(self, db: sqlite3.Connection) -> None:
         self._take(len(self._waiting))
+        if len(self.group) == 1 and not (write := self.group[0]).abandoned:
+            (write.outcome,) = write.batch([write.item], db)
+            return
         wanted = [write for write in self.group if not write.abandoned]
         for batch, run in itertools.groupby(wanted, operator.attrgetter("batch")):
             writes = list(run)

@@ -6,10 +6,10 @@ import os
 import sqlite3
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import aiosqlite
 
@@ -177,13 +177,18 @@ forking.at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child
 
 
 class _Runner:
-    """Stands where aiosqlite expects a sqlite3 connection. Its "SQL" is a function, and so a whole transaction."""
+    """Stands where aiosqlite expects a sqlite3 connection. Its `commit` runs a whole transaction: the next step."""
 
     def __init__(self, database: Database) -> None:
+        self._database = database
+        self.steps: deque[Callable[[Database], None]] = deque()
         self.close = database.close_when_idle
 
-    def execute(self, function: Callable[[], None], parameters: object) -> None:
-        function()
+    def commit(self) -> None:
+        self.steps.popleft()(self._database)
+
+    def rollback(self) -> None:
+        """Does nothing, so its answer shows that the steps before it have ended."""
 
 
 class _Connection(aiosqlite.Connection):
@@ -205,6 +210,7 @@ class Link:
     def __init__(self, settings: schema.Settings, *, writer: bool) -> None:
         self._database = Database(settings, writer=writer)
         runner: Any = _Runner(self._database)
+        self._steps = runner.steps
         # aiosqlite's thread is a daemon only if the thread that makes the connection is one.
         self._connection = _on_daemon_thread(lambda: _Connection(lambda: runner, 1))
         self._started = asyncio.ensure_future(self._connection)
@@ -218,15 +224,13 @@ class Link:
         """Run a step on the connection's thread. If this is cancelled, the step has ended first."""
         if not self._started.done():
             await asyncio.shield(self._started)
+        self._steps.append(step)
         try:
-            await self._hop(partial(step, self._database))
+            await self._connection.commit()
         except asyncio.CancelledError:
             on_cancel()
-            await outlast(asyncio.ensure_future(self._hop(lambda: None)))
+            await outlast(asyncio.ensure_future(self._connection.rollback()))
             raise
-
-    async def _hop(self, function: Callable[[], None]) -> None:
-        await self._connection.execute(cast(str, function))
 
     async def close(self) -> None:
         """Finish the calls given so far, then close the connection and end its thread."""
