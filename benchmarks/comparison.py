@@ -10,7 +10,16 @@ import msgspec
 
 from benchmarks.contenders import Plain
 from benchmarks.entrants import Entrant
-from benchmarks.measuring import Stalls, WrongResult, apart, disk_bytes, in_turn, p99, peak_megabytes
+from benchmarks.measuring import (
+    Stalls,
+    WrongResult,
+    apart,
+    disk_bytes,
+    in_turn,
+    p99,
+    paired_ratio,
+    peak_megabytes,
+)
 from benchmarks.peers import BASELINE
 from benchmarks.results import Figures, Race
 from benchmarks.workloads import Round, Sizes, Watch, Workload, workload
@@ -49,7 +58,7 @@ def race(
     plain = sum(len(msgspec.json.encode(Plain("user", text))) for text in work.history)
     for entrant in timed:
         own = figures[entrant.name]
-        own.speed = figures[BASELINE].median / own.median if BASELINE in figures else None
+        own.speed = paired_ratio(figures[BASELINE].rounds, own.rounds) if BASELINE in figures else None
         own.peak_megabytes, own.longest_stall = gauges.get(entrant, (None, None))
         if name.startswith("load"):
             own.disk = disk_bytes(entrant.root / place) / plain or None  # A server's files are not here.

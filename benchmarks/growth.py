@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from agentstate import Message, SessionStore, SummarizingCompactor, ToolCall
 from benchmarks.entrants import Entrant
-from benchmarks.measuring import expect, in_turn
+from benchmarks.measuring import expect, in_turn, paired_ratio
 from benchmarks.results import Growth
 from benchmarks.workloads import LAST, Sizes, texts
 
@@ -118,5 +118,6 @@ async def _compare(
                 seconds[place].append(time.perf_counter() - start)
             expect(call.is_right(got), f"the right answer on {entrant.name} for {title}")
             del got  # Or the next call would pay for freeing it.
-    small, large = map(statistics.median, seconds.values())
-    return Growth(name, title, entrant.name, small, large, large / small)
+    small, large = seconds.values()
+    medians = statistics.median(small), statistics.median(large)
+    return Growth(name, title, entrant.name, *medians, paired_ratio(large, small))

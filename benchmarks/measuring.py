@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -47,6 +48,11 @@ def in_turn(items: Sequence[T], round_number: int) -> list[T]:
     """Each goes first in its turn, so that drift in the machine's speed favours none."""
     first = round_number % len(items)
     return [*items[first:], *items[:first]]
+
+
+def paired_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    """The median of the ratios within each round. Two medians could come from a slow and a fast spell."""
+    return statistics.median(one / other for one, other in zip(above, below, strict=True))
 
 
 def p99(values: Sequence[float]) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.growth import CALLS
+from benchmarks.measuring import paired_ratio
 from benchmarks.peers import BASELINE
 from benchmarks.results import Race, Results, Verdict
 from benchmarks.workloads import Sizes
@@ -77,7 +78,7 @@ def _of(results: Results, sizes: Sizes, store: str, backend: str) -> Iterator[Ve
 def _faster_peers(races: list[Race], store: str) -> str | None:
     """The store's speed over each peer that beat the baseline, from the rounds that both were in."""
     found = [
-        f"{peer.median / race.figures[store].median:.2f}x {name}{' (capped)' if race.capped else ''}"
+        f"{paired_ratio(peer.rounds, race.figures[store].rounds):.2f}x {name}{' (capped)' if race.capped else ''}"
         for race in races
         for name, peer in race.figures.items()
         if peer.role == "peer" and name != BASELINE and (peer.speed or 0) > 1

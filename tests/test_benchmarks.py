@@ -13,7 +13,7 @@ import agentstate
 from agentstate import JsonlSessionStore, Message, SyncSessionStore
 from benchmarks import peers, targets
 from benchmarks.__main__ import main
-from benchmarks.measuring import Stalls
+from benchmarks.measuring import Stalls, paired_ratio
 from benchmarks.results import Figures, Growth, Memory, Race, Results
 from benchmarks.workloads import Sizes
 
@@ -144,3 +144,7 @@ async def test_a_blocked_loop_shows_as_a_stall():
         await asyncio.sleep(0.002)
         time.sleep(0.03)
     assert stalls.longest >= 0.03
+
+
+def test_a_slow_spell_that_starts_within_a_round_favours_nobody():
+    assert paired_ratio([2, 2, 6, 6, 6], [1, 1, 1, 3, 3]) == 2
