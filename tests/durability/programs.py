@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import itertools
-import multiprocessing
 import os
 import resource
 import subprocess
@@ -11,9 +10,7 @@ import sys
 from pathlib import Path
 
 from agentstate import Message, SessionMeta, SessionNotFound, StorageError, connect
-
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__, "agentstate.stores.builtin"])
+from tests.forks import PROCESSES
 
 
 def _main(program, args):
@@ -21,7 +18,7 @@ def _main(program, args):
 
 
 def start(program, *args):
-    process = processes.Process(target=_main, args=(program, args), daemon=True)
+    process = PROCESSES.Process(target=_main, args=(program, args), daemon=True)
     process.start()
     return process
 

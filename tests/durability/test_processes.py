@@ -11,13 +11,14 @@ import pytest
 
 from agentstate import connect
 from tests.durability import LONG, programs
+from tests.forks import PROCESSES
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(1800 if LONG else 120)]
 
 
 class Writer:
     def __init__(self, location, name):
-        self.pipe, theirs = programs.processes.Pipe(duplex=False)
+        self.pipe, theirs = PROCESSES.Pipe(duplex=False)
         self.process = programs.start(programs.write_until_killed, location, name, theirs)
         theirs.close()
 
@@ -55,7 +56,7 @@ async def test_killed_writers_lose_nothing_acknowledged(location, seed, record_p
 
 
 async def test_eight_processes_make_one_store_and_its_folders(location):
-    path, barrier = Path(location), programs.processes.Barrier(8)
+    path, barrier = Path(location), PROCESSES.Barrier(8)
     places = [path.parent / str(n) / "nested" / path.name for n in range(50 if LONG else 2)]
     programs.finish(*[programs.start(programs.open_together, places, barrier, name) for name in "01234567"])
     for place in places:

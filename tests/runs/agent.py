@@ -2,16 +2,13 @@
 
 import asyncio
 import itertools
-import multiprocessing
 import os
 import signal
 from pathlib import Path
 
 from agentstate import Message, RunPaused, ToolCall, connect
 from tests.context.validators import check_all
-
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "agentstate.backends.postgres.backend"])
+from tests.forks import PROCESSES
 
 PAUSED, BUSY = 3, 4  # Exit codes.
 ANSWER = "Refunded and mailed."
