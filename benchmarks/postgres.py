@@ -13,7 +13,7 @@ import agentstate
 from agentstate import Message, RunPaused, SessionMeta, SessionStore, ToolCall
 from benchmarks.contenders import AgentState, Contender
 from benchmarks.entrants import execute, schemas
-from benchmarks.measuring import expect, in_turn
+from benchmarks.measuring import expect, in_turn, paired_ratio
 from benchmarks.peers import AgentsSessions
 from benchmarks.workloads import Sizes, workload
 
@@ -78,7 +78,8 @@ async def _beside_peer(url: str, prefix: str, sizes: Sizes, rounds: int) -> None
                     timed = await work.measure(store, index * rounds + number, contextlib.nullcontext())
                     seconds[store].append(timed.each)
             peer, own = map(statistics.median, seconds.values())
-            print(f"{work.title:46}{peer * 1000:15.3f} ms{own * 1000:10.3f} ms{peer / own:7.2f}x")
+            speed = paired_ratio(*seconds.values())
+            print(f"{work.title:46}{peer * 1000:15.3f} ms{own * 1000:10.3f} ms{speed:7.2f}x")
 
 
 async def _fill(store: SessionStore, sessions: int) -> None:

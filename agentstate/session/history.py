@@ -1,5 +1,6 @@
 """A session's log, description and state."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Collection
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -140,7 +141,10 @@ class History:
             parent_position=len(entries),
         )
         closing = await views.off_loop(len(entries), lambda: closing_for_copy(entries))
-        await self._log.save(fork.id, meta, [*entries, *closing])
+        # Each entry is freed as it is saved, since freeing a long log at once would hold up the event loop.
+        copied = deque([*entries, *closing])
+        entries = []
+        await self._log.save(fork.id, meta, (copied.popleft() for _ in range(len(copied))))
         return fork
 
     async def rewind(self, to: int) -> SessionMeta:
