@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from agentstate.backends.base import Append, Backend, Changes, Listing, Read, Replace, Selection, Sink
-from agentstate.backends.postgres import link, reads
+from agentstate.backends.postgres import host, reads
 from agentstate.backends.postgres.callers import outcome_of
 from agentstate.backends.postgres.holders import PostgresHolders
 from agentstate.backends.postgres.link import Link, NoStore
@@ -86,7 +86,7 @@ class PostgresBackend(Backend):
             return False
 
     async def close(self) -> None:
-        await asyncio.shield(asyncio.wrap_future(link.submit(_close(self.link, self.holders))))
+        await asyncio.shield(asyncio.wrap_future(host.submit(_close(self.link, self.holders))))
 
 
 async def _close(pool: Link, holders: PostgresHolders) -> None:
@@ -96,4 +96,4 @@ async def _close(pool: Link, holders: PostgresHolders) -> None:
 
 def _close_soon(pool: Link, holders: PostgresHolders) -> None:
     if pool.is_open:
-        link.submit(_close(pool, holders))
+        host.submit(_close(pool, holders))

@@ -13,8 +13,8 @@ import asyncpg
 
 from agentstate.backends import forking
 from agentstate.backends.base import Holders
-from agentstate.backends.postgres import link
-from agentstate.backends.postgres.link import Link, NoStore
+from agentstate.backends.postgres import host
+from agentstate.backends.postgres.link import DRIVER_ERRORS, Link, NoStore
 from agentstate.backends.postgres.schema import Connection
 from agentstate.errors import AgentStateError
 
@@ -45,7 +45,7 @@ class PostgresHolders(Holders):
         forking.reset_after_fork(self)
 
     def reset_after_fork(self) -> None:
-        link.keep_from_parent(self._renewing)
+        host.keep_from_parent(self._renewing)
         self._held: set[str] = set()
         self._renewing, self._pid = None, None
 
@@ -91,7 +91,7 @@ class PostgresHolders(Holders):
 
     async def _renew_for_ever(self) -> None:
         while self._renewing is asyncio.current_task():
-            with contextlib.suppress(*link.DRIVER_ERRORS):
+            with contextlib.suppress(*DRIVER_ERRORS):
                 await self._renew_while_connected()
             self._pid = None
             self._ready.set()

@@ -1,17 +1,10 @@
-"""The way to the server: a pool on an event loop of its own, and trying again when a connection is lost.
-
-asyncpg's connections belong to one loop. With that loop on a daemon thread, a store works from any number of
-the application's loops, needs no closing, and renews its leases even while one of them is blocked.
-"""
+"""The way to the server: a pool on the loop for PostgreSQL, and trying again when a connection is lost."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import ctypes
 import random
-import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,10 +12,11 @@ import asyncpg
 
 from agentstate.backends import forking
 from agentstate.backends.postgres import schema
+from agentstate.backends.postgres.host import finish, keep_from_parent, submit
 from agentstate.backends.postgres.pool import Pool
 from agentstate.backends.postgres.schema import Connection
 from agentstate.backends.postgres.settings import Settings
-from agentstate.backends.workers import outlast, still_locked
+from agentstate.backends.workers import still_locked
 from agentstate.errors import AgentStateError, StorageError
 
 T = TypeVar("T")
@@ -44,38 +38,6 @@ _jitter = random.SystemRandom()
 
 class NoStore(Exception):
     """A reader found that nothing was ever written. Reading creates nothing."""
-
-
-class _Host:
-    """The process's loop for PostgreSQL, started on first use."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # A finaliser may submit from inside `submit`.
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(
-                    target=self._loop.run_forever, name="agentstate-postgres", daemon=True
-                ).start()
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-
-_hosts = [_Host()]
-forking.at_fork(after_in_child=lambda: _hosts.append(_Host()))
-
-
-def keep_from_parent(held: object) -> None:
-    """After a fork, keep a parent's connections from being finalised, which would end them for it too."""
-    if held is not None:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # A plain reference would be dropped at exit.
-
-
-def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """Start a coroutine on the loop for PostgreSQL."""
-    return _hosts[-1].submit(coroutine)
 
 
 def writer_name(settings: Settings) -> str:
@@ -108,14 +70,9 @@ class Link:
 
     async def write(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Run `work`, making the store first if need be. If this is cancelled, the write has ended first."""
-        left = threading.Event()
-        future = asyncio.wrap_future(submit(self.attempt(work, writes=True, abandoned=left.is_set)))
-        try:
-            return await asyncio.shield(future)
-        except asyncio.CancelledError:
-            left.set()
-            await outlast(future)
-            raise
+        left: list[bool] = []
+        attempt = self.attempt(work, writes=True, abandoned=lambda: bool(left))
+        return await finish(attempt, lambda: left.append(True))
 
     async def attempt(
         self,
