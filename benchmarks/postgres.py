@@ -13,7 +13,7 @@ import agentstate
 from agentstate import Message, RunPaused, SessionMeta, SessionStore, ToolCall
 from benchmarks.contenders import AgentState, Contender
 from benchmarks.entrants import execute, schemas
-from benchmarks.measuring import expect, in_turn, paired_ratio
+from benchmarks.measuring import expect, in_turn, paired_ratio, positive
 from benchmarks.peers import AgentsSessions
 from benchmarks.workloads import Sizes, workload
 
@@ -46,10 +46,10 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks postgres", description=__doc__)
     parser.add_argument("url", help="postgresql://...; the suite makes schemas of its own, and drops them")
     parser.add_argument("--only", choices=["peer", "scale"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--messages", type=int, default=10_000, help="in the session that is loaded")
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--messages", type=positive, default=10_000, help="in the session that is loaded")
     parser.add_argument(
-        "--sessions", type=int, default=100_000, help="in the large store, with 10 entries for each"
+        "--sessions", type=positive, default=100_000, help="in the large store, with 10 entries for each"
     )
     options = parser.parse_args(argv)
     with schemas(options.url) as prefix:

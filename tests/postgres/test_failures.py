@@ -90,7 +90,7 @@ async def test_a_connection_that_goes_silent_is_replaced(server, write, n, monke
 
 async def test_a_server_that_stays_silent_is_an_error_and_close_returns(server, monkeypatch):
     monkeypatch.setattr(link, "_SLACK_SECONDS", 0.3)
-    monkeypatch.setattr(link, "_CLOSE_SECONDS", 0.2)
+    monkeypatch.setattr(link, "CLOSE_SECONDS", 0.2)
     async with Proxy(server) as proxy:
         store = connect(new_store(proxy.url), timeout=0.2)
         await asyncio.gather(*(store.session(id).append(Message.user("a")) for id in "abc"))

@@ -9,8 +9,9 @@ from functools import partial
 from agentstate.backends.base import Append, Backend, Changes, Listing, Read, Replace, Selection, Sink
 from agentstate.backends.postgres import host, reads
 from agentstate.backends.postgres.callers import outcome_of
+from agentstate.backends.postgres.groups import Groups
 from agentstate.backends.postgres.holders import PostgresHolders
-from agentstate.backends.postgres.link import Link, NoStore
+from agentstate.backends.postgres.link import CLOSE_SECONDS, Link, NoStore
 from agentstate.backends.postgres.reading import ManyReadings, Reading
 from agentstate.backends.postgres.recovery import PostgresRecovery
 from agentstate.backends.postgres.settings import Settings
@@ -30,11 +31,12 @@ class PostgresBackend(Backend):
         self.holders = PostgresHolders(self.link)
         self._settings = settings
         self._writes = Writes(settings)
+        self._groups = Groups(self.link, self._writes)
         self.recovery = PostgresRecovery(self.link, self._writes)
         weakref.finalize(self, _close_soon, self.link, self.holders).atexit = False
 
     async def append(self, write: Append) -> SessionMeta:
-        return await outcome_of(self.link.write(partial(self._writes.append, write, new_token())))
+        return await outcome_of(host.finish(partial(self._groups.append, write)))
 
     async def replace(self, write: Replace) -> SessionMeta:
         return await outcome_of(self.link.write(partial(self._writes.replace, write, new_token())))
@@ -86,7 +88,11 @@ class PostgresBackend(Backend):
             return False
 
     async def close(self) -> None:
-        await asyncio.shield(asyncio.wrap_future(host.submit(_close(self.link, self.holders))))
+        async def close() -> None:
+            await self._groups.settle(CLOSE_SECONDS)
+            await _close(self.link, self.holders)
+
+        await asyncio.shield(asyncio.wrap_future(host.submit(close())))
 
 
 async def _close(pool: Link, holders: PostgresHolders) -> None:

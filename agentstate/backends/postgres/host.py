@@ -10,12 +10,14 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from agentstate.backends import forking
 from agentstate.backends.workers import outlast
 
 T = TypeVar("T")
+Work: TypeAlias = Callable[[Callable[[], bool]], Coroutine[Any, Any, T]]
+"""It is given a way to ask whether its caller has been cancelled."""
 
 
 class _Host:
@@ -35,12 +37,13 @@ class _Host:
                 ).start()
             return self._loop
 
-    async def finish(self, coroutine: Coroutine[Any, Any, T], on_cancel: Callable[[], None]) -> T:
+    async def finish(self, work: Work[T]) -> T:
         caller, ended = asyncio.get_running_loop(), asyncio.Event()
+        abandoned = False
         done: list[asyncio.Task[T]] = []
 
         def start() -> None:
-            task = asyncio.create_task(coroutine)
+            task = asyncio.create_task(work(lambda: abandoned))
             self._tasks.add(task)
             task.add_done_callback(report)
 
@@ -55,7 +58,7 @@ class _Host:
         try:
             await ended.wait()
         except asyncio.CancelledError:
-            on_cancel()
+            abandoned = True
             await outlast(asyncio.ensure_future(ended.wait()))
             raise
         return done.pop().result()
@@ -70,9 +73,9 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, _hosts[-1].loop())
 
 
-async def finish(coroutine: Coroutine[Any, Any, T], on_cancel: Callable[[], None]) -> T:
-    """Run a coroutine on the loop. A cancellation only calls `on_cancel`, and goes on once it has ended."""
-    return await _hosts[-1].finish(coroutine, on_cancel)
+async def finish(work: Work[T]) -> T:
+    """Run some work on the loop. If this is cancelled, the work has ended first."""
+    return await _hosts[-1].finish(work)
 
 
 def keep_from_parent(held: object) -> None:

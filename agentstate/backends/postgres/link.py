@@ -31,7 +31,7 @@ DRIVER_ERRORS = (
 # Connections, conflicts, and a server on its way.
 _PASSING = ("08", "40001", "40P01", "53300", "57P", "25P03")
 _CONNECT_SECONDS = 10
-_CLOSE_SECONDS = 2
+CLOSE_SECONDS = 2
 _SLACK_SECONDS = 5  # How much longer than a wait for a lock an answer may take.
 _jitter = random.SystemRandom()
 
@@ -64,15 +64,24 @@ class Link:
         """Whether there is anything to close."""
         return self._pool is not None
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether every connection is in use. For the loop for PostgreSQL."""
+        return self._pool is not None and self._pool.is_busy
+
     async def read(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Run `work`, or raise `NoStore`."""
         return await asyncio.wrap_future(submit(self.attempt(work, writes=False)))
 
     async def write(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Run `work`, making the store first if need be. If this is cancelled, the write has ended first."""
-        left: list[bool] = []
-        attempt = self.attempt(work, writes=True, abandoned=lambda: bool(left))
-        return await finish(attempt, lambda: left.append(True))
+        return await finish(lambda abandoned: self.attempt(work, writes=True, abandoned=abandoned))
+
+    async def try_once(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """Run `work`, or raise `NoStore` or the driver's error. For the loop for PostgreSQL."""
+        async with self._connection() as connection:
+            await self._prepare(connection, create=False)
+            return await work(connection)
 
     async def attempt(
         self,
@@ -80,10 +89,11 @@ class Link:
         *,
         writes: bool,
         abandoned: Callable[[], bool] = lambda: False,
+        in_doubt: bool = False,
     ) -> T:
         """Try until the store's timeout has passed since the first failure. For the loop for PostgreSQL."""
         began, deadline, pause = time.monotonic(), None, 0.005
-        in_doubt = is_blocked = False
+        is_blocked = False
         while True:
             was_sent = False
             try:
@@ -171,4 +181,4 @@ class Link:
         """Close the connections once they are free, or else cut them. For the loop for PostgreSQL."""
         pool, self._pool = self._pool, None
         if pool is not None:
-            await pool.close(_CLOSE_SECONDS)
+            await pool.close(CLOSE_SECONDS)

@@ -19,9 +19,14 @@ class Pool:
         self._idle: list[tuple[Connection, float]] = []
         self._in_use: set[Connection] = set()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether `acquire` would wait."""
+        return self._room.locked()
+
     async def acquire(self, timeout: float) -> Connection:
         """A connection, which must be given to `release`."""
-        async with asyncio.timeout(timeout) if self._room.locked() else contextlib.nullcontext():
+        async with asyncio.timeout(timeout) if self.is_busy else contextlib.nullcontext():
             await self._room.acquire()
         try:
             if self._idle and time.monotonic() - self._idle[-1][1] > _IDLE_SECONDS:

@@ -53,7 +53,33 @@ class Writes:
             "SELECT sequence, entry_count, updated_at, checksum, meta "
             "FROM @append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)"
         )
+        self._group_append = self._sql("""
+            SELECT given.token, a.sequence, a.entry_count, a.updated_at, a.checksum, a.meta
+            FROM unnest(
+                $4::bytea[], $5::bytea[], $6::bytea[], $7::bytea[], $8::bigint[], $9::bigint[], $10::boolean[],
+                $11::bigint[], $12::text[], $13::text[], $14::bytea[]
+            ) given(token, id, digest, key, expected, version, flag, checksum, type, track, data),
+            LATERAL (SELECT s.id FROM @sessions s WHERE s.id = given.id FOR UPDATE SKIP LOCKED) locked,
+            LATERAL @append(
+                $1, $2, token, locked.id, digest, key, expected, given.version, $3, flag,
+                ARRAY[given.checksum], ARRAY[type], ARRAY[track], ARRAY[data]
+            ) a
+        """)
         self._swept_at = time.monotonic()
+
+    async def append_group(
+        self, group: Sequence[tuple[Append, bytes]], connection: Connection
+    ) -> dict[bytes, asyncpg.Record]:
+        """One statement for appends of one row each. Returns their sessions by token, for those that it stored."""
+        await self._sweep(connection)
+        given = [
+            (token, blob(write.id), key_digest(write.id), write.key, write.expected_sequence, write.version)
+            for write, token in group
+        ]
+        entries = [write.rows[0] for write, _ in group]
+        columns = *zip(*given, strict=True), [row.flag for row in entries], *rows.entry_columns(entries)
+        stored = await connection.fetch(self._group_append, *self._terms, micros(now_utc()), *columns)
+        return {row["token"]: row for row in stored}
 
     async def append(self, write: Append, token: bytes, connection: Connection) -> SessionMeta:
         """An ordinary append is one statement, so a worker that freezes in it holds no lock."""
