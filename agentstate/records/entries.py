@@ -73,14 +73,14 @@ class UsageTotals(Usage):
     @classmethod
     def of(cls, messages: "Iterable[Message]") -> Self:
         """The sums over some messages."""
-        billed = [message for message in messages if message.usage or message.cost is not None]
-        usages = [message.usage for message in billed if message.usage]
+        billed = [(each.usage, each.cost) for each in messages if each.usage or each.cost is not None]
+        usages = [usage for usage, _ in billed if usage]
         return cls(
             sum(usage.input_tokens for usage in usages),
             sum(usage.output_tokens for usage in usages),
             sum(usage.cache_read_tokens for usage in usages),
             sum(usage.cache_write_tokens for usage in usages),
-            cost=math.fsum(message.cost or 0 for message in billed),
+            cost=math.fsum(cost or 0 for _, cost in billed),
             requests=len(billed),
         )
 

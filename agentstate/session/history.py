@@ -117,10 +117,9 @@ class History:
 
     async def usage(self) -> UsageTotals:
         """Tokens and cost, summed over the whole log: a rewind gives no money back."""
-        loaded = await views.load_or_empty(self._log, self.id, LoadOptions(entry_types=[Message]))
-        return await views.off_loop(
-            len(loaded.entries), lambda: UsageTotals.of(views.readable(loaded, Message))
-        )
+        options = LoadOptions(entry_types=[Message])
+        messages = deque(views.readable(await views.load_or_empty(self._log, self.id, options), Message))
+        return await views.off_loop(len(messages), lambda: UsageTotals.of(views.emptying(messages)))
 
     async def fork(self, at: int | None = None, *, id: str | None = None, title: str | None = None) -> Self:
         """A new session that starts as a copy of the entries before position `at`, or of all of them.
@@ -141,10 +140,8 @@ class History:
             parent_position=len(entries),
         )
         closing = await views.off_loop(len(entries), lambda: closing_for_copy(entries))
-        # Each entry is freed as it is saved, since freeing a long log at once would hold up the event loop.
-        copied = deque([*entries, *closing])
-        entries = []
-        await self._log.save(fork.id, meta, (copied.popleft() for _ in range(len(copied))))
+        copied, entries = deque([*entries, *closing]), []
+        await self._log.save(fork.id, meta, views.emptying(copied))
         return fork
 
     async def rewind(self, to: int) -> SessionMeta:

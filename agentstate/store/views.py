@@ -4,7 +4,8 @@ The live branch is what a session goes on from: a `Rewind` entry cuts the branch
 the log had `to` entries. Views read backwards from the end, so they cost what they return.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import TypeVar, cast
 
@@ -25,6 +26,12 @@ _MANY = 500
 async def off_loop(count: int, work: Callable[[], T]) -> T:
     """Do pure work on `count` entries, on a thread if they are enough to hold up the event loop."""
     return work() if count < _MANY else await anyio.to_thread.run_sync(work)
+
+
+def emptying(items: deque[T]) -> Iterator[T]:
+    """Let go of each item as it is taken, since freeing a long log at once would hold up the event loop."""
+    while items:
+        yield items.popleft()
 
 
 def position_of(entry: SessionEntry) -> int:
