@@ -17,7 +17,7 @@ from agentstate.backends.postgres import rows
 from agentstate.backends.postgres.host import keep_from_parent
 from agentstate.backends.postgres.link import DRIVER_ERRORS, Link, NoStore
 from agentstate.backends.postgres.schema import Connection
-from agentstate.backends.postgres.writes import Writes, new_token
+from agentstate.backends.postgres.writes import Writes, is_ordinary, new_token
 from agentstate.errors import AgentStateError
 from agentstate.records.meta import SessionMeta
 
@@ -50,13 +50,7 @@ class Groups:
     async def append(self, write: Append, abandoned: Callable[[], bool]) -> SessionMeta:
         """In a group if it is one short entry and every connection is in use, and otherwise alone."""
         token, in_doubt = new_token(), False
-        if (
-            self._link.is_busy
-            and len(write.rows) == 1
-            and len(write.rows[0].data) <= _LONGEST_ENTRY
-            and not write.edit
-            and write.expected_sequence != 0
-        ):
+        if self._link.is_busy and len(write.rows) == 1 and is_ordinary(write, _LONGEST_ENTRY):
             member = _Member(write, token, abandoned, asyncio.get_running_loop().create_future())
             self._waiting.append(member)
             self._sending = self._sending or asyncio.create_task(self._send_all())

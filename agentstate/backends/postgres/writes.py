@@ -33,6 +33,15 @@ def new_token(age: float = 0) -> bytes:
     return int(time.time() - age).to_bytes(5) + os.urandom(11)
 
 
+def is_ordinary(write: Append, most_bytes: int) -> bool:
+    """Whether the SQL function can take an append. It neither creates a session nor edits a description."""
+    return (
+        not write.edit
+        and write.expected_sequence != 0
+        and sum(len(row.data) for row in write.rows) <= most_bytes
+    )
+
+
 class _Locked(NamedTuple):
     """A session's row, its last sequence if it was deleted, and the record of this write if it is done."""
 
@@ -84,11 +93,7 @@ class Writes:
     async def append(self, write: Append, token: bytes, connection: Connection) -> SessionMeta:
         """An ordinary append is one statement, so a worker that freezes in it holds no lock."""
         await self._sweep(connection)
-        if (
-            not write.edit
-            and write.expected_sequence != 0
-            and sum(len(row.data) for row in write.rows) <= _STATEMENT_BYTES
-        ):
+        if is_ordinary(write, _STATEMENT_BYTES):
             identity = token, blob(write.id), key_digest(write.id), write.key
             state = write.expected_sequence, write.version, micros(now_utc()), rows.last_flag(write.rows)
             row = await connection.fetchrow(
