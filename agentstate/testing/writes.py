@@ -89,7 +89,7 @@ class WriteTests(ContractPart):
         for text in "abc":
             await store.append("s", said(text))
         meta, entries = await store.load("s")
-        copy = await store.save("copy", meta, entries)
+        copy = await store.save("copy", meta, iter(entries))  # A fork gives them this way.
         assert (copy.id, copy.updated_at, copy.created_at) == ("copy", meta.updated_at, meta.created_at)
         assert await store.load("copy") == (copy, entries)
         assert (await store.load("s")).meta == meta
