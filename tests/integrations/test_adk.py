@@ -1,8 +1,12 @@
 """ADK's services, beside ADK's own where it has one."""
 
 import random
+import runpy
+from pathlib import Path
 
 import pytest
+from google.adk.apps.app import EventsCompactionConfig
+from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.cli.service_registry import get_service_registry
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
@@ -12,9 +16,9 @@ from google.adk.sessions import InMemorySessionService
 from google.adk.sessions.base_session_service import GetSessionConfig
 from google.genai import types
 
-from agentstate import Message, connect
+from agentstate import MemorySessionStore, Message, connect
 from agentstate.integrations.adk import AgentStateMemoryService, AgentStateSessionService, register_services
-from tests.integrations.drivers.adk import SESSION, runner_on, turn
+from tests.integrations.drivers.adk import SESSION, Scripted, runner_on, turn
 
 pytestmark = pytest.mark.anyio
 ANN = {"app_name": "shop", "user_id": "ann", "session_id": "s"}
@@ -23,6 +27,10 @@ ANN = {"app_name": "shop", "user_id": "ann", "session_id": "s"}
 def said(text, **delta):
     content = types.Content(role="user", parts=[types.Part(text=text)]) if text else None
     return Event(author="user", invocation_id="i", content=content, actions=EventActions(state_delta=delta))
+
+
+async def prompts(store):
+    return [each.text for each in await store.session(SESSION).messages() if each.role == "user"]
 
 
 async def test_events_and_each_scope_of_state_read_as_in_adks_own_service(store):
@@ -75,8 +83,43 @@ async def test_adks_rewind_hides_a_turn_from_the_model(store):
     await runner.rewind_async(
         user_id="ann", session_id="s", rewind_before_invocation_id=events[0].invocation_id
     )
-    await turn(runner, plugin, "three")
-    assert seen[-1] == ["one", "three"]
+    [*_, third] = await turn(runner, plugin, "three")
+    assert seen[-1] == await prompts(store) == ["one", "three"]
+
+    # ADK needs the rewound events to go back into a turn that was itself rewound.
+    await turn(runner, plugin, "four")
+    await runner.rewind_async(user_id="ann", session_id="s", rewind_before_invocation_id=third.invocation_id)
+    await runner.rewind_async(
+        user_id="ann", session_id="s", rewind_before_invocation_id=events[0].invocation_id
+    )
+    await turn(runner, plugin, "five")
+    assert seen[-1] == await prompts(store) == ["one", "five"]
+    assert await store.session(SESSION).status() == "idle"
+    kept = (await runner.session_service.get_session(**ANN)).events
+    said = [each.content.parts[0].text for each in kept if each.author == "user" and each.content]
+    assert said == ["one", "two", "three", "four", "five"]
+
+    async with MemorySessionStore() as other:
+        await AgentStateSessionService(other).copy_from(runner.session_service, "shop")
+        assert await prompts(other) == ["one", "five"]
+        assert (await AgentStateSessionService(other).get_session(**ANN)).events == kept
+
+
+async def test_adks_compaction_stands_for_the_turns_that_it_covers(store):
+    seen = []
+
+    def reply(history):
+        seen.append([each.text for each in history])
+        return Message.assistant("Noted.")
+
+    summarizer = LlmEventSummarizer(llm=Scripted(reply=lambda _: Message.assistant("They counted to two.")))
+    config = EventsCompactionConfig(compaction_interval=2, overlap_size=0, summarizer=summarizer)
+    for prompt in ("one", "two", "three"):  # Each in a new runner, as after a restart.
+        await turn(*runner_on(store, reply, [], events_compaction_config=config), prompt)
+    summary, prompt = seen[-1]
+    assert "They counted to two." in summary
+    assert prompt == "three"
+    assert await prompts(store) == ["one", "two", "three"]
 
 
 async def test_sessions_are_copied_in_once_remembered_and_erased(store):
@@ -111,3 +154,8 @@ async def test_adks_registry_opens_a_store_by_uri(tmp_path):
     await service._store.close()
     async with connect(tmp_path / "agents.db") as store:
         assert [(each.id, each.owner) for each in await store.list()] == [(SESSION, "ann")]
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "adk_agent.py", run_name="__main__")
+    assert capsys.readouterr().out == "Approving refund {'order': 7}\nOrder 7 is refunded.\n"

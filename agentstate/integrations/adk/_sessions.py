@@ -17,16 +17,16 @@ from google.adk.sessions._session_util import extract_json_safe_state_delta
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from agentstate.backends.base import key_digest
-from agentstate.errors import FormatError, SequenceConflict
+from agentstate.errors import FormatError, InvalidValue, SequenceConflict
 from agentstate.formats import gemini
 from agentstate.integrations import checked_store
 from agentstate.log import views
 from agentstate.memory.index import Index
 from agentstate.memory.items import Items, writing
 from agentstate.records.base import OWN_PREFIX, now_utc
-from agentstate.records.entries import Custom, Message, SessionEntry, State
+from agentstate.records.entries import Custom, Message, Rewind, SessionEntry, State
 from agentstate.records.json_text import dumps, loads
-from agentstate.records.meta import MAX_ID_LENGTH, SessionMeta
+from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta
 from agentstate.records.values import copied
 from agentstate.stores import SessionStore
 
@@ -73,8 +73,15 @@ class AgentStateSessionService(BaseSessionService):
             id, owner=session.user_id, metadata={"adk_app": session.app_name, "adk_id": session.id}
         )
         meta.version = (await self._store.capabilities()).version
+        entries: list[SessionEntry] = [State(record, _NAME)]
+        starts: dict[str, int] = {}
+        for event in events:
+            if invocation := event.actions.rewind_before_invocation_id:
+                entries.append(Rewind(starts.get(invocation, len(entries))))
+            starts.setdefault(event.invocation_id, len(entries))
+            entries.append(_entry(event))
         try:
-            meta = await self._store.save(id, meta, [State(record, _NAME), *map(_entry, events)])
+            meta = await self._store.save(id, meta, entries)
         except SequenceConflict as error:
             raise AlreadyExistsError(f"Session with id {session.id} already exists.") from error
         _mark(session, meta, None)
@@ -91,6 +98,7 @@ class AgentStateSessionService(BaseSessionService):
         )
         if record is None:
             return None
+        entries = await self._with_rewound(store_id(app_name, user_id, session.id), entries)
         events = await views.off_loop(len(entries), lambda: [*map(_event, entries)])
         events = [each for each in events if since is None or each.timestamp >= since]
         session.events = events if count is None else events[max(len(events) - count, 0) :]
@@ -108,6 +116,31 @@ class AgentStateSessionService(BaseSessionService):
         _mark(session, meta, entries[-1].position if entries else None)
         record = states[0].data
         return record | {"time": _fields(entries[-1])["timestamp"] if entries else record["time"]}, entries
+
+    async def _with_rewound(self, id: str, live: list[SessionEntry]) -> list[SessionEntry]:
+        """ADK applies its rewinds itself, so it also gets the events that they took out of the history."""
+        found = {views.position_of(each): each for each in live}
+        pending = [*filter(_is_rewind, live)]
+        while pending:
+            before = LoadOptions(
+                entry_types=[Rewind], before_position=pending.pop().position, last_n_entries=1
+            )
+            for rewind in views.readable(await self._store.load(id, before), Rewind):
+                hidden = await views.load_live(
+                    self._store, id, _EVENTS, start=rewind.to, stop=rewind.position
+                )
+                pending += [
+                    each for each in hidden.entries if _is_rewind(each) and each.position not in found
+                ]
+                found |= {views.position_of(each): each for each in hidden.entries}
+        return [found[position] for position in sorted(found)]
+
+    async def _rewind(self, id: str, invocation_id: str) -> int:
+        """Take an invocation and all after it out of the history. Returns the new sequence."""
+        meta, live = await views.load_live(self._store, id, _EVENTS)
+        events = await self._with_rewound(id, live)
+        starts = (views.position_of(e) for e in events if _fields(e).get("invocation_id") == invocation_id)
+        return (await self._store.session(id).rewind(next(starts, meta.entry_count))).sequence
 
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
         """The sessions in `app_name` of `user_id`, or of all users, oldest update first and with no events."""
@@ -146,7 +179,10 @@ class AgentStateSessionService(BaseSessionService):
         entries = [*map(_entry, whole)]
         id, record = store_id(session.app_name, session.user_id, session.id), None
         sequence, _, revision = (session._storage_update_marker or "").partition(" ")
-        is_known = sequence.isdigit() and not any(deltas)
+        rewound = whole[0].actions.rewind_before_invocation_id
+        if any(each.actions.rewind_before_invocation_id for each in whole[1:]):
+            raise InvalidValue("an event that rewinds must be the first of its batch")
+        is_known = sequence.isdigit() and not any(deltas) and not rewound
         while True:
             if not is_known:
                 now = Session(app_name=session.app_name, user_id=session.user_id, id=session.id)
@@ -157,7 +193,11 @@ class AgentStateSessionService(BaseSessionService):
                     raise StaleSessionError(
                         f"Session {session.id} has been modified in storage since it was loaded."
                     )
-                record = _changed(record, deltas) if any(deltas) else None
+                record = _changed(record, deltas) if any(deltas) or rewound else None
+                if rewound:  # A kill after this leaves the same history, with the state as it was then.
+                    sequence, rewound = str(await self._rewind(id, rewound)), None
+                    await self._read(session, 1)
+                    revision = (session._storage_update_marker or "").partition(" ")[2]
             try:
                 meta = await self._store.append(
                     id, [*([State(record, _NAME)] if record else []), *entries], int(sequence)
@@ -248,7 +288,8 @@ def _entry(event: Event) -> SessionEntry:
     fields = loads(event.model_dump_json(exclude_none=True).encode())
     with contextlib.suppress(FormatError, KeyError, ValueError, OverflowError):  # Any other stays whole.
         [message] = gemini.decode(fields["content"])
-        if gemini.encode([message]) == [fields["content"]] and message.parts:
+        is_plain = message.parts and not event.actions.rewind_before_invocation_id
+        if is_plain and gemini.encode([message]) == [fields["content"]]:
             if usage := fields.get("usage_metadata"):
                 message.usage = gemini.decode({"candidates": [], "usage_metadata": usage})[0].usage
             message.model, message.timestamp = (
@@ -270,6 +311,11 @@ def _fields(entry: SessionEntry) -> _Json:
         return dict((entry.extra or {}).get("adk", own))
     assert isinstance(entry, Custom)
     return dict(entry.data)
+
+
+def _is_rewind(entry: SessionEntry) -> bool:
+    fields = entry.data if isinstance(entry, Custom) else {}
+    return "rewind_before_invocation_id" in fields.get("actions", ())
 
 
 def _event(entry: SessionEntry) -> Event:

@@ -26,10 +26,10 @@ class Scripted(BaseLlm):
         yield LlmResponse(content=types.Content.model_validate(content))
 
 
-def runner_on(store, reply, tools, if_unknown="pause"):
+def runner_on(store, reply, tools, if_unknown="pause", **options):
     agent = LlmAgent(name="clerk", model=Scripted(reply=reply), tools=tools)
     plugin, resumable = AgentStatePlugin(store, if_unknown=if_unknown), ResumabilityConfig(is_resumable=True)
-    app = App(name="shop", root_agent=agent, plugins=[plugin], resumability_config=resumable)
+    app = App(name="shop", root_agent=agent, plugins=[plugin], resumability_config=resumable, **options)
     return Runner(app=app, session_service=AgentStateSessionService(store), auto_create_session=True), plugin
 
 
