@@ -42,15 +42,19 @@ async def approve(
                 f"the call {call.call.id!r} will not be run: the user has stopped or interrupted it"
             )
         name = call.call.name
-        seen = which.arguments if isinstance(which, PendingToolCall) else call.call.arguments
+        seen = (
+            which.arguments
+            if isinstance(which, PendingToolCall)
+            else ((call.request and call.request.call) or call.call).arguments
+        )
         wanted = digest(name, seen if arguments is None else arguments)
         if call.status() == "approved":
             if wanted != digest(name, call.approved.arguments):
                 raise NotPaused(f"the call {call.call.id!r} is approved already, with other arguments")
             return
         step = call.step("approved", digest=call.digest, by=by, expires_at=expires_at)
-        if arguments is not None and wanted != call.digest:
-            if call.announcement and not call.announcement.data.get("editable", True):
+        if arguments is not None and wanted != digest(name, call.approved.arguments):
+            if call.request and not (call.request.data or {}).get("editable", True):
                 raise Unsupported(
                     f"{ledger.open_run().mark.framework} cannot run this call with other arguments"
                 )

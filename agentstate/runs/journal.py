@@ -91,9 +91,13 @@ class Call:
 
     @property
     def approved(self) -> ToolCall:
-        """The call as the tool gets it: with the arguments of an approval that edited them."""
+        """The call as the tool gets it: with the arguments of an approval that edited them, or of an earlier one."""
         counts = self.started or self.ending or self.status() == "approved"
-        return (counts and self.approval and self.approval.call) or self.call
+        return (
+            (counts and self.approval and self.approval.call)
+            or (self.request and self.request.call)
+            or self.call
+        )
 
     @property
     def expires_at(self) -> datetime | None:

@@ -23,6 +23,7 @@ from agentstate.errors import (
     InvalidValue,
     RunCancelled,
     RunPaused,
+    RunSuperseded,
     SequenceConflict,
     SessionBusy,
     SessionPaused,
@@ -109,6 +110,7 @@ class ToolJournal:
         if not hasattr(session, "_log"):
             raise InvalidValue(f"session must be a Session, not {brief(session)}")
         self._session, self._framework = session, framework
+        self._holder: str | None = None  # The lease of the turn that this object holds.
         self._past: tuple[SessionMeta, int, dict[str | None, list[Call]]] = SessionMeta(session.id), 0, {}
 
     async def start(
@@ -138,6 +140,7 @@ class ToolJournal:
         Raises:
             RunPaused: The call waits for an approval or an answer, or to be settled.
             RunCancelled: The run was cancelled.
+            RunSuperseded: The `turn` that this is called in has lost its session.
         """
         policy, log = Policy.of(needs_approval, None, if_unknown), self._session._log
         lease = Lease((await log.capabilities()).leases)
@@ -147,6 +150,7 @@ class ToolJournal:
             ledger = await self._open()
             while True:
                 running = await ledger.running()
+                self._require_held(ledger)
                 journal, found, entries = await self._find(ledger, call, scope, {"context": context}, key)
                 had_result, was_unknown = found.result is not None, found.status() == "unknown"
                 if found.result:
@@ -279,6 +283,7 @@ class ToolJournal:
         *,
         needs: Literal["approval", "answer"] = "approval",
         editable: bool = True,
+        again: bool = False,
         context: Any = None,
     ) -> list[JournalCall]:
         """Record that the framework waits for a decision on some calls, and return them. Twice adds nothing.
@@ -288,23 +293,27 @@ class ToolJournal:
             scope: As for `start`.
             needs: What they wait for.
             editable: Whether an approval may edit the arguments.
+            again: This is a new question, which an earlier approval of the call does not answer.
             context: A JSON value to keep with each call.
         """
         if needs not in ("approval", "answer"):
             raise InvalidValue(f"needs is 'approval' or 'answer', not {brief(needs)}")
         if not isinstance(calls, Iterable):
             raise InvalidValue(f"calls must be a list of ToolCall, not {brief(calls)}")
-        wanted = [*calls]
+        wanted, unasked = [*calls], ("not_started", "approved") if again else ("not_started",)
         while True:
             ledger, journal, batch, found = await self._open(), None, [], []
             for call in wanted:
-                about = {"context": context, "editable": editable}
+                about = {"context": context}
                 journal, each, entries = await self._find(ledger, call, scope, about, None, journal)
                 batch += entries
                 if needs == "answer" and not (each.result or each.deferral):
                     batch += _applied(each, each.step("deferred", key=each.key))
-                elif needs == "approval" and not each.result and each.status() == "not_started":
-                    batch += _applied(each, each.step("requested", digest=each.digest, key=each.key))
+                elif needs == "approval" and not each.result and each.status() in unasked:
+                    step = each.step("requested", digest=each.digest, key=each.key)
+                    step.call = each.approved if each.approved is not each.call else None
+                    step.data = None if editable else {"editable": False}
+                    batch += _applied(each, step)
                 found.append(_public(each))
             if not (batch and journal) or await ledger.try_write(batch + _waiting(journal, batch)):
                 return found
@@ -333,11 +342,13 @@ class ToolJournal:
 
         Raises:
             SequenceConflict: `expected_sequence` is stale.
+            RunSuperseded: The `turn` that this is called in has lost its session.
         """
         checks.check_session_ids(keys if keys is not None else "")
         ledger = await Ledger.open(self._session._log, self._session.id)
         while True:
             is_held = await ledger.is_live()
+            self._require_held(ledger)
             if expected_sequence not in (None, ledger.meta.sequence):
                 raise SequenceConflict(ledger.id, expected_sequence or 0, ledger.meta.sequence)
             batch = [*entries]
@@ -369,10 +380,17 @@ class ToolJournal:
             yield
             return
         await self._open()
-        async with Run(
-            self._session, Opening("framework", setting={"framework": self._framework}, force=force)
-        ):
-            yield
+        opening = Opening("framework", setting={"framework": self._framework}, force=force)
+        async with Run(self._session, opening) as run:
+            self._holder = mine = run._holder.lease.name
+            try:
+                yield
+            finally:
+                self._holder = None if self._holder == mine else self._holder
+
+    def _require_held(self, ledger: Ledger) -> None:
+        if self._holder and not (ledger.journal and ledger.journal.mark.holder == self._holder):
+            raise RunSuperseded(f"session {ledger.id!r} was deleted, or its run was taken over or abandoned")
 
     async def _closed_calls(self, collected: Collection[str] = ()) -> list[JournalCall]:
         """The started calls whose runs ended before they were collected, and the `collected` ones with those keys.
