@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator
 from copy import deepcopy
@@ -14,13 +15,13 @@ from msgspec.structs import replace
 
 from agentstate._io import portal
 from agentstate.context.turns import INTERRUPTED
-from agentstate.errors import InvalidValue, RunPaused, SequenceConflict, Unsupported
+from agentstate.errors import InvalidValue, NotPaused, RunPaused, SequenceConflict, Unsupported
 from agentstate.formats import bedrock
 from agentstate.formats._keyed import as_json, with_bytes
 from agentstate.integrations import checked_store, requires
 from agentstate.log import views
 from agentstate.records.base import OWN_PREFIX
-from agentstate.records.entries import Message, SessionEntry, State
+from agentstate.records.entries import Message, State
 from agentstate.records.parts import ToolCall, ToolResult, UnknownPart
 from agentstate.records.runs import ToolStep
 from agentstate.runs.calls import IfUnknown, Policy
@@ -76,6 +77,11 @@ class AgentStateSessionManager(SessionManager):
         self._saved: Any = None
         self._redacted: dict[str, Any] = {}
         self._attempts: Counter[str] = Counter()
+        self._asked: set[str] = set()  # The interrupts that were known when the invocation began.
+        self._repair: Any = (
+            None  # The results that Strands made up for a cut turn, before the session was held.
+        )
+        self._is_direct = False  # The application is adding the messages of a call that it made itself.
         self._turn: contextlib.AsyncExitStack | None = None
 
     def register_hooks(self, registry: hooks.HookRegistry, **kwargs: Any) -> None:
@@ -122,10 +128,12 @@ class AgentStateSessionManager(SessionManager):
 
         Raises:
             RunPaused: A call still waits for its approval.
+            NotPaused: There is nothing to go on with.
             InvalidValue: An interrupt belongs to no tool call, so only you can answer it.
         """
-        state = self._agent.take_snapshot(include=["interrupt_state"]).data["interrupt_state"]
-        if not state["activated"]:
+        if not (state := self._interrupts())["activated"]:
+            if portal.call(self._session.status) == "idle":
+                raise NotPaused(f"session {self.session_id!r} has nothing to go on with")
             return None
         calls = {each.call.id: each for each in portal.call(self._journal.calls)}
         if any(each.status == "needs_approval" for each in calls.values()):
@@ -142,6 +150,9 @@ class AgentStateSessionManager(SessionManager):
                 responses.append({"interruptId": id, "response": approved if is_allowed else rejected})
         return [{"interruptResponse": each} for each in responses]
 
+    def _interrupts(self) -> Any:
+        return self._agent.take_snapshot(include=["interrupt_state"]).data["interrupt_state"]
+
     # The history
 
     async def _restore(self) -> None:
@@ -155,13 +166,22 @@ class AgentStateSessionManager(SessionManager):
                     self._stored[message.setdefault("tracking_id", f"at-{entry.position}")] = message
                     window.append(message)
         if self._saved:
-            self._agent.load_snapshot(Snapshot("agent", self._saved["version"], self._saved["data"], {}))
             window = [*self._unpacked(self._saved["window"]), *window]
+            self._redacted = {
+                each["tracking_id"]: each for each in self._unpacked(self._saved.get("redacted", []))
+            }
         if self._stored:
             self._agent.messages[:] = deepcopy(window)
-        else:
-            for message in self._agent.messages:
-                await self._append(message)
+        elif first := [*map(self._entry, self._agent.messages)]:
+            await self._session.append(*first)
+        if self._saved:
+            data = deepcopy(self._saved["data"])
+            waiting = [
+                id for id, each in data["interrupt_state"]["interrupts"].items() if each["response"] is None
+            ]
+            if waiting and all(map(self._call_of, waiting)) and not await self._journal.calls():
+                del data["interrupt_state"]  # Their run was cancelled or abandoned, or this is a fork.
+            self._agent.load_snapshot(Snapshot("agent", self._saved["version"], data, {}))
 
     def _packed(self) -> list[Any]:
         """The window: each stretch of stored messages as its first and last id, and any other message itself."""
@@ -189,6 +209,7 @@ class AgentStateSessionManager(SessionManager):
         """The entry for the agent's state and window, unless they differ from the last only by a message `added`."""
         snapshot = self._agent.take_snapshot(include=_FIELDS)
         now = {"version": snapshot.schema_version, "data": as_json(snapshot.data), "window": self._packed()}
+        now |= {"redacted": as_json([*self._redacted.values()])} if self._redacted else {}
         before, self._saved = self._saved, now
         if before and added and before["window"] and isinstance(last := before["window"][-1], list):
             before = before | {"window": [*before["window"][:-1], [last[0], added]]}
@@ -196,40 +217,43 @@ class AgentStateSessionManager(SessionManager):
 
     async def _sync(self) -> None:
         if entries := self._state():
-            await self._session.append(*entries)
+            await self._journal.collect([], *entries)
 
     async def _on_message(self, event: Any) -> None:
+        if not (self._turn or self._is_direct) and _results(event.message):
+            self._repair = event.message
+            return
+        self._is_direct = not self._turn and event.message["role"] == "assistant"
         await self._append(event.message)
 
     async def _append(self, message: Any) -> None:
         """Store a message, the state, and that the calls which it answers are over, in one commit."""
-        results = [block["toolResult"] for block in message["content"] if "toolResult" in block]
-        calls = (
-            [each for each in await self._journal.calls() if each.scope.startswith(self._scope())]
-            if results
-            else []
-        )
-        for result in results:
-            if call := next((each for each in reversed(calls) if each.call.id == result["toolUseId"]), None):
-                result.update(await self._outcome(call))
+        calls = await self._journal.calls() if _results(message) else []
+        calls = [each for each in calls if each.scope.startswith(self._scope())]
+        closed = await self._journal._closed_calls() if message is self._repair else []
+        known = {each.call.id: each for each in closed + calls if each.scope.startswith(self._scope())}
+        for result in _results(message):
+            if call := known.get(result["toolUseId"]):
+                result.update(await self._outcome(call, is_repair=message is self._repair))
+        entry = self._entry(message)
+        await self._journal.collect([each.key for each in calls], entry, *self._state(message["tracking_id"]))
+
+    def _entry(self, message: Any) -> Message:
+        """The entry for a message, which counts as stored from now on."""
+        id = message.setdefault("tracking_id", uuid.uuid4().hex)
+        self._stored[id] = deepcopy(message)
         [entry] = bedrock.decode(message)
         if usage := message.get("metadata", {}).get("usage"):
             entry.usage = bedrock.decode({"output": {"message": message}, "usage": usage})[0].usage
-        self._stored[id := message.setdefault("tracking_id", f"at-{len(self._stored)}")] = deepcopy(message)
-        entries: list[SessionEntry] = [entry, *self._state(id)]
-        await (
-            self._journal.collect([each.key for each in calls], *entries)
-            if calls
-            else self._session.append(*entries)
-        )
+        return entry
 
-    async def _outcome(self, call: JournalCall) -> Any:
+    async def _outcome(self, call: JournalCall, *, is_repair: bool) -> Any:
         """What the store knows better than Strands: a person's decision, or how a call before a kill ended."""
         if call.status == "unknown":
             if self._if_unknown == "report":
                 await self._journal.finish(call, INTERRUPTED, is_error=True)
             return _result(ToolResult(call.call.id, INTERRUPTED, is_error=True))
-        return _result(call.result) if call.result and not (self._turn and call.data) else {}
+        return _result(call.result) if call.result and (is_repair or not call.data) else {}
 
     async def _scrub(self) -> None:
         """Take what a guardrail redacted out of the log."""
@@ -253,22 +277,21 @@ class AgentStateSessionManager(SessionManager):
 
     async def _begin(self, event: object) -> None:
         self._attempts.clear()
-        turn = contextlib.AsyncExitStack()
-        await turn.enter_async_context(self._journal.turn())
-        last = [
-            each
-            for entry in await self._session.messages(last=1)
-            if entry.role != "system"
-            for each in bedrock.encode([entry])
-        ]
-        if last and last[0].get("tracking_id") not in (None, next(reversed(self._stored), None)):
-            await turn.aclose()
-            conflict = SequenceConflict(self.session_id, 0, 0)
-            conflict.args = (
-                f"session {self.session_id!r} has changed since this agent read it: make a new Agent",
-            )
-            raise conflict
-        self._turn = turn
+        self._asked = {*self._interrupts()["interrupts"]}
+        async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self._journal.turn())
+            said = [each for each in await self._session.messages(last=1) if each.role != "system"]
+            last = next(iter(bedrock.encode(said)), {}).get("tracking_id")
+            if last in (None, next(reversed(self._stored), None)):
+                if self._repair:
+                    await self._append(self._repair)
+                self._turn, self._repair = turn.pop_all(), None
+                return
+        conflict = SequenceConflict(self.session_id, 0, 0)
+        conflict.args = (
+            f"session {self.session_id!r} has changed since this agent read it: make a new Agent",
+        )
+        raise conflict
 
     async def _end(self, event: Any) -> None:
         turn, self._turn = self._turn, None
@@ -277,16 +300,19 @@ class AgentStateSessionManager(SessionManager):
         failure = RuntimeError("the invocation failed")
         with contextlib.suppress(RuntimeError) if event.result is None else contextlib.nullcontext():
             async with turn:
-                interrupts = [
-                    each for each in getattr(event.result, "interrupts", None) or () if each.name != _UNKNOWN
-                ]
-                if calls := [call for each in interrupts if (call := self._call_of(each.id))]:
-                    await self._journal.request(calls, self._scope())
+                for interrupt in getattr(event.result, "interrupts", None) or ():
+                    if interrupt.name != _UNKNOWN and (call := self._call_of(interrupt.id)):
+                        await self._request(call, is_new=interrupt.id not in self._asked)
                 await self._sync()
                 if event.result is None:  # The run is left paused. Strands raises the real error.
                     raise failure
         if self._redacted:
             await self._scrub()
+
+    async def _request(self, call: ToolCall, *, is_new: bool) -> None:
+        tool = self._agent.tool_registry.registry.get(call.name)
+        is_agent = tool and tool.tool_type == "agent"  # It goes on where it stopped, whatever its arguments.
+        await self._journal.request([call], self._scope(), editable=not is_agent, again=is_new)
 
     def _reply(self) -> Any:
         return next(
@@ -308,9 +334,7 @@ class AgentStateSessionManager(SessionManager):
         call = _call(context.tool_use)
         # A hook may ask for a retry, under the same id.
         attempt, self._attempts[call.id] = self._attempts[call.id], self._attempts[call.id] + 1
-        interrupts = self._agent.take_snapshot(include=["interrupt_state"]).data["interrupt_state"][
-            "interrupts"
-        ]
+        interrupts = self._interrupts()["interrupts"]
         was_let_through = any(
             f":{call.id}:" in id and each["name"] != _UNKNOWN for id, each in interrupts.items()
         )
@@ -335,6 +359,8 @@ class AgentStateSessionManager(SessionManager):
                         {"role": "user", "content": [{"toolResult": event.tool_result}]}
                     )[0].tool_results
                     parts = [part for part in result.parts if not isinstance(part, UnknownPart)]
+                    if as_json(self._agent.state.get()) != self._saved["data"]["state"]:
+                        await self._sync()
                     ended = await self._journal.finish(
                         started, parts or "", is_error=result.is_error, data=True
                     )
@@ -350,6 +376,10 @@ class AgentStateSessionManager(SessionManager):
             _KEY.set(before)
             if not has_ended:  # A tool that interrupts is run again from its start.
                 await self._journal.release(started, had_effect=not is_interrupted)
+
+
+def _results(message: Any) -> list[Any]:
+    return [block["toolResult"] for block in message["content"] if "toolResult" in block]
 
 
 def _call(use: Any) -> ToolCall:
