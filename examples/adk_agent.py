@@ -7,9 +7,10 @@ from typing import Any
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App, ResumabilityConfig
-from google.adk.models import BaseLlm, LlmResponse
+from google.adk.models import BaseLlm
+from google.adk.models.llm_response import LlmResponse
 from google.adk.runners import Runner
-from google.adk.tools import FunctionTool
+from google.adk.tools.function_tool import FunctionTool
 from google.genai.types import Content, Part
 
 import agentstate
@@ -53,7 +54,7 @@ async def main(location: str) -> None:
 
         (waiting,) = await store.pending()
         print("Approving", waiting.tool_name, waiting.arguments)
-        await store.session(waiting.session_id).approve(waiting)
+        await store.session("shop/ann/order-7").approve(waiting)
 
         runner, plugin = new_runner(store)
         session = await runner.session_service.get_session(
@@ -62,7 +63,7 @@ async def main(location: str) -> None:
         assert session
         async for _ in runner.run_async(**await plugin.resume_input(session)):
             pass
-        print((await store.session(waiting.session_id).messages())[-1].text)
+        print((await store.session("shop/ann/order-7").messages())[-1].text)
 
 
 if __name__ == "__main__":

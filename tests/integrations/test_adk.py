@@ -2,9 +2,12 @@
 
 import random
 import runpy
+import uuid
 from pathlib import Path
 
+import anyio
 import pytest
+from google.adk.agents import LlmAgent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.cli.service_registry import get_service_registry
@@ -14,9 +17,11 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event, EventActions
 from google.adk.sessions import InMemorySessionService
 from google.adk.sessions.base_session_service import GetSessionConfig
+from google.adk.tools import AgentTool, FunctionTool
 from google.genai import types
 
-from agentstate import MemorySessionStore, Message, connect
+from agentstate import MemorySessionStore, Message, NotPaused, ToolCall, connect
+from agentstate.formats import anthropic
 from agentstate.integrations.adk import AgentStateMemoryService, AgentStateSessionService, register_services
 from tests.integrations.drivers.adk import SESSION, Scripted, runner_on, turn
 
@@ -120,6 +125,87 @@ async def test_adks_compaction_stands_for_the_turns_that_it_covers(store):
     assert "They counted to two." in summary
     assert prompt == "three"
     assert await prompts(store) == ["one", "two", "three"]
+
+
+def calling(name, *arguments):
+    """A model that makes some calls for each prompt, and then says that it is done."""
+    calls = [ToolCall(uuid.uuid4().hex, name, each) for each in arguments]
+    return lambda history: Message.assistant(*(["Done"] if history[-1].tool_results else calls))
+
+
+def refund(amount: int):
+    return f"Refunded {amount}."
+
+
+async def test_a_confirmed_call_has_its_real_result_in_any_providers_request(store):
+    parts = runner_on(
+        store, calling("refund", {"amount": 7}), [FunctionTool(refund, require_confirmation=True)]
+    )
+    await turn(*parts, "Go")
+    async with MemorySessionStore() as other:
+        await AgentStateSessionService(other).copy_from(parts[0].session_service, "shop")
+        assert [each.tool_name for each in await other.pending()] == ["refund"]
+    await store.session(SESSION).approve(*await store.pending())
+    await turn(*parts, None)
+    _, call, result, *_ = anthropic.to_request(await store.session(SESSION).context())["messages"]
+    assert [each["name"] for each in call["content"]] == ["refund"]
+    assert [each["content"] for each in result["content"]] == ["Refunded 7."]
+    with pytest.raises(NotPaused):
+        await turn(*parts, None)
+
+
+async def test_a_rewind_drops_the_confirmation_that_it_passes(store):
+    runner, plugin = runner_on(
+        store, calling("refund", {"amount": 7}), [FunctionTool(refund, require_confirmation=True)]
+    )
+    [first, *_] = await turn(runner, plugin, "Go")
+    await runner.rewind_async(user_id="ann", session_id="s", rewind_before_invocation_id=first.invocation_id)
+    assert await store.pending() == await store.runs() == []
+
+
+async def test_the_calls_of_an_agent_tool_are_recorded_in_its_callers_session(store):
+    done, reached = [], anyio.Event()
+
+    async def pay(amount: int):
+        if amount == 2 and not reached.is_set():
+            while len(await store.pending()) > 2 or not done:
+                await anyio.sleep(0.01)
+            reached.set()
+            await anyio.sleep_forever()
+        done.append(amount)
+
+    def parts():
+        clerk = LlmAgent(
+            name="payer", model=Scripted(reply=calling("pay", {"amount": 1}, {"amount": 2})), tools=[pay]
+        )
+        return runner_on(store, calling("payer", {"request": "Pay"}), [AgentTool(clerk)])
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(turn, *parts(), "Go")
+        await reached.wait()
+        group.cancel_scope.cancel()
+    with anyio.fail_after(20):  # The session is let go, though ADK calls no hook.
+        while await store.session(SESSION).status() == "live":
+            await anyio.sleep(0.02)
+    waiting = await store.pending()
+    assert {(each.session_id, each.tool_name) for each in waiting} == {(SESSION, "payer"), (SESSION, "pay")}
+    for each in waiting:
+        await store.session(SESSION).settle(each, retry=True)
+    await turn(*parts(), None)
+    assert (done, await store.runs(), [each.id for each in await store.list()]) == ([1, 2], [], [SESSION])
+
+
+async def test_a_caller_may_break_out_of_the_events_and_go_on_at_once(store):
+    runner, plugin = runner_on(store, calling("refund", {"amount": 7}), [refund])
+
+    async def ask():
+        async for event in runner.run_async(user_id="ann", session_id="s", new_message=said("Go").content):
+            if event.is_final_response():
+                break
+
+    await ask()
+    await turn(runner, plugin, "Again")
+    assert await prompts(store) == ["Go", "Again"]
 
 
 async def test_sessions_are_copied_in_once_remembered_and_erased(store):

@@ -1,32 +1,48 @@
 """The plugin that records an ADK agent's tool calls in the journal."""
 
+import asyncio
 import contextlib
 import contextvars
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import anyio
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.errors import StaleSessionError
 from google.adk.events import Event, EventActions
 from google.adk.plugins import BasePlugin
 from google.adk.sessions import Session
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
-from pydantic_core import to_jsonable_python
 
+from agentstate._io.tasks import spawn
 from agentstate.context.turns import INTERRUPTED
-from agentstate.errors import InvalidValue, RunPaused
+from agentstate.errors import AgentStateError, InvalidValue, NotPaused, RunPaused, SessionBusy
 from agentstate.integrations import checked_store
+from agentstate.integrations.adk._events import (
+    CONFIRMATION,
+    Json,
+    answered_calls,
+    as_json,
+    lasting,
+    open_confirmations,
+    scope_of,
+    to_confirm,
+)
 from agentstate.integrations.adk._sessions import store_id
 from agentstate.records.json_text import dumps
 from agentstate.records.parts import ToolCall
 from agentstate.runs.calls import IfUnknown, Policy
+from agentstate.runs.journal import digest
 from agentstate.runs.tool_journal import JournalCall, ToolJournal
 from agentstate.stores import SessionStore
 
-_CONFIRMATION = "adk_request_confirmation"
-_KEY = contextvars.ContextVar[str | None]("agentstate.adk.key", default=None)
-_Json = dict[str, Any]
+_RUNNING = contextvars.ContextVar["tuple[_Turn, JournalCall] | None"]("agentstate.adk.running", default=None)
+_CLOSING_SECONDS, _WATCH_SECONDS = 1, 0.2
 
 
 def idempotency_key() -> str:
@@ -35,19 +51,29 @@ def idempotency_key() -> str:
     Raises:
         InvalidValue: It was called outside a tool of an app that has an `AgentStatePlugin`.
     """
-    if (key := _KEY.get()) is None:
+    if (running := _RUNNING.get()) is None:
         raise InvalidValue("idempotency_key() works only inside a tool of an app with an AgentStatePlugin")
-    return key
+    return running[1].key
 
 
 @dataclass
 class _Turn:
-    """An invocation that holds its session. `told` are the keys of the calls that a new message has told of."""
+    """An invocation that holds its session, or that of an `AgentTool`, whose session is thrown away.
+
+    Attributes:
+        caller: The key of the `AgentTool`'s call. Its agent's calls go in the same journal, with this as their scope.
+        made: How often that agent has made each call. Their ids are new on a retry, so they are known by this.
+        opener: The task that took the session, until the run has begun.
+        told: The keys of the calls that a new message has told of.
+    """
 
     journal: ToolJournal
     invocation: InvocationContext
+    caller: str | None = None
+    made: Counter[str] = field(default_factory=Counter)
     stack: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
     started: dict[int, JournalCall] = field(default_factory=dict)
+    opener: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
     told: set[str] = field(default_factory=set)
 
 
@@ -67,28 +93,31 @@ class AgentStatePlugin(BasePlugin):
         self._store, self._if_unknown = checked_store(store), if_unknown
         self._turns: dict[str, _Turn] = {}
 
-    async def resume_input(self, session: Session) -> _Json:
+    async def resume_input(self, session: Session) -> Json:
         """The arguments with which `runner.run_async` goes on in a `session`, after a kill or a decision.
 
         Raises:
             RunPaused: A call still waits for a person.
-            InvalidValue: The session has no events.
+            NotPaused: There is nothing to go on with.
         """
-        if not session.events:
-            raise InvalidValue(f"session {session.id!r} has nothing to go on with")
+        if not session.events or await self._store.session(_id(session)).status() == "idle":
+            raise NotPaused(f"session {_id(session)!r} has nothing to go on with")
         calls = {each.call.id: each for each in await self._journal(session).calls()}
         await self._require_decided(session, [*calls.values()], ("needs_approval",))
-        answered = {each.id for event in session.events for each in event.get_function_responses()}
         parts = []
-        for asked in (each for event in session.events for each in event.get_function_calls()):
-            if asked.id not in answered and (call := _to_confirm(asked)) and call.id in calls:
+        for asked, call in open_confirmations(session).items():
+            if call.id in calls:
                 response = {"confirmed": calls[call.id].status != "skipped"}
-                answer = types.FunctionResponse(id=asked.id, name=_CONFIRMATION, response=response)
+                answer = types.FunctionResponse(id=asked, name=CONFIRMATION, response=response)
                 parts.append(types.Part(function_response=answer))
+        invocation: str | None = session.events[-1].invocation_id
+        latest = {each.id for each in session.events if each.invocation_id == invocation}
+        if calls and not parts and latest.isdisjoint(each.scope for each in calls.values()):
+            invocation, parts = None, [types.Part(text="[There is news of earlier calls.]")]
         return {
             "user_id": session.user_id,
             "session_id": session.id,
-            "invocation_id": session.events[-1].invocation_id,
+            "invocation_id": invocation,
             "new_message": types.Content(role="user", parts=parts) if parts else None,
         }
 
@@ -106,46 +135,66 @@ class AgentStatePlugin(BasePlugin):
     async def _hold(self, invocation: InvocationContext) -> _Turn:
         id = _id(invocation.session)
         if (turn := self._turns.get(id)) is None or turn.invocation is not invocation:
-            turn = _Turn(self._journal(invocation.session), invocation)
-            await turn.stack.enter_async_context(turn.journal.turn())
+            if invocation._parent_invocation_id and (running := _RUNNING.get()):
+                turn = _Turn(running[0].journal, invocation, running[1].key)
+            else:
+                turn = _Turn(self._journal(invocation.session), invocation)
+                await _enter(turn)
             self._turns[id] = turn
+            spawn(partial(self._end_if_cancelled, turn))
         return turn
+
+    async def _end_if_cancelled(self, turn: _Turn) -> None:
+        """ADK calls no hook when its task is cancelled, as by a timeout or a client that has gone."""
+        while self._turns.get(_id(turn.invocation.session)) is turn:
+            is_over = turn.invocation.is_aborted or (turn.opener and turn.opener.done())
+            await anyio.sleep(_WATCH_SECONDS)  # Also the time that ADK gets to end the turn in its own way.
+            if is_over:
+                with contextlib.suppress(AgentStateError):
+                    await self._end(turn.invocation, asyncio.CancelledError())
 
     async def on_user_message_callback(
         self, *, invocation_context: InvocationContext, user_message: types.Content
     ) -> types.Content | None:
         """Add to a new `user_message` how the open calls of the `invocation_context` stand, which ADK would hide."""
         turn, parts = await self._hold(invocation_context), user_message.parts or []
-        if any(part.function_response for part in parts):
+        if turn.caller or any(part.function_response for part in parts):
             return None
-        answered, lines = _answered(invocation_context.session), []
-        for each in await turn.journal.calls():
-            if (each.scope, each.call.id) not in answered:
+        session, calls, lines, state = invocation_context.session, await turn.journal.calls(), [], Json()
+        over = _over(calls, session)
+        for each in calls:
+            if each.key not in over or each.status == "unknown":
                 if each.status == "unknown" and self._if_unknown == "report":
                     await turn.journal.finish(each, INTERRUPTED, is_error=True)
-                outcome = (
-                    each.result.text
-                    if each.result
-                    else INTERRUPTED
-                    if each.status == "unknown"
-                    else "Not run."
-                )
+                without_result = INTERRUPTED if each.status == "unknown" else "Not run."
+                outcome = each.result.text if each.result else without_result
                 lines.append(f"{each.call.name}({dumps(each.call.arguments).decode()}): {outcome}")
+                state |= each.data["actions"].get("state_delta", {}) if each.data else {}
                 turn.told.add(each.key)
+        if state:
+            actions = EventActions(state_delta=state)
+            event = Event(author="user", invocation_id=invocation_context.invocation_id, actions=actions)
+            await invocation_context.session_service.append_event(session, event)
         note = types.Part(text="\n".join(["[The calls of the last turn, which was cut short:]", *lines]))
         return user_message.model_copy(update={"parts": [*parts, note]}) if lines else None
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         """Take the session of the `invocation_context`. Pausing later would cancel a call's siblings."""
         turn = await self._hold(invocation_context)
-        calls = [each for each in await turn.journal.calls() if each.key not in turn.told]
-        await self._require_decided(invocation_context.session, calls)
+        turn.opener = None
+        if not turn.caller:
+            calls = [each for each in await turn.journal.calls() if each.key not in turn.told]
+            await self._require_decided(invocation_context.session, calls)
 
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: Event) -> None:
         """Record the confirmations that an `event` of the `invocation_context` asks for."""
         session = invocation_context.session
-        for call in filter(None, map(_to_confirm, () if event.partial else event.get_function_calls())):
-            await self._journal(session).request([call], _scope(session, call.id))
+        if (
+            event.partial or invocation_context._parent_invocation_id
+        ):  # Nobody can confirm an AgentTool's call.
+            return
+        for call in filter(None, map(to_confirm, event.get_function_calls())):
+            await self._journal(session).request([call], scope_of(session, call.id))
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
         """Let go of the session of the `invocation_context`."""
@@ -155,7 +204,7 @@ class AgentStatePlugin(BasePlugin):
         """Leave the session of the `invocation_context` paused by the `error`."""
         await self._end(invocation_context, error)
 
-    async def _end(self, invocation: InvocationContext, error: Exception | None) -> None:
+    async def _end(self, invocation: InvocationContext, error: BaseException | None) -> None:
         turn = self._turns.get(id := _id(invocation.session))
         if turn is None or turn.invocation is not invocation:
             return
@@ -163,16 +212,18 @@ class AgentStatePlugin(BasePlugin):
         try:
             for started in turn.started.values():
                 await turn.journal.release(started)
-            answered, calls = _answered(invocation.session), await turn.journal.calls()
-            if keys := [c.key for c in calls if c.key in turn.told or (c.scope, c.call.id) in answered]:
+            if not turn.caller and (keys := _over(await turn.journal.calls(), invocation.session, turn.told)):
                 await turn.journal.collect(keys)
         finally:
             cause = error and (error.__cause__ if isinstance(error.__cause__, RunPaused) else error)
+            cause = (
+                None if isinstance(cause, StaleSessionError) else cause
+            )  # Another process has had the turn.
             await turn.stack.__aexit__(type(cause) if cause else None, cause, None)
 
     async def before_tool_callback(
-        self, *, tool: BaseTool, tool_args: _Json, tool_context: ToolContext
-    ) -> _Json | None:
+        self, *, tool: BaseTool, tool_args: Json, tool_context: ToolContext
+    ) -> Json | None:
         """Record the intent to call a `tool` with `tool_args`, or give its stored result and `tool_context`."""
         session, confirmation = tool_context.session, tool_context.tool_confirmation
         turn = self._turns.get(_id(session))
@@ -180,8 +231,11 @@ class AgentStatePlugin(BasePlugin):
             confirmation is None and await tool.check_require_confirmation(tool_args, tool_context)
         ):
             return None  # ADK is about to ask, with a response that is no outcome.
-        call = ToolCall(tool_context.function_call_id or "", tool.name, _as_json(tool_args))
-        scope = _scope(session, call.id)
+        call = ToolCall(tool_context.function_call_id or "", tool.name, as_json(tool_args))
+        scope = turn.caller or scope_of(session, call.id)
+        if turn.caller:
+            turn.made[name := digest(call.name, call.arguments)[:8]] += 1
+            call.id = f"{name}-{turn.made[name]}"
         if confirmation and not confirmation.confirmed:
             [found] = await turn.journal.request([call], scope)
             found = await turn.journal.finish(found, "This tool call is rejected.", is_error=True)
@@ -195,29 +249,27 @@ class AgentStatePlugin(BasePlugin):
             tool_args.clear()
             tool_args.update(found.call.arguments)
         turn.started[id(tool_context)] = found
-        _KEY.set(found.key)
+        _RUNNING.set((turn, found))
         return None
 
     async def after_tool_callback(
-        self, *, tool: BaseTool, tool_args: _Json, tool_context: ToolContext, result: Any
-    ) -> _Json | None:
+        self, *, tool: BaseTool, tool_args: Json, tool_context: ToolContext, result: Any
+    ) -> Json | None:
         """Record the `result` of a `tool` for `tool_args`, and what it did to its `tool_context`."""
         turn, actions = self._turns.get(_id(tool_context.session)), tool_context.actions
         if turn is None or (started := turn.started.pop(id(tool_context), None)) is None:
             return None
-        _KEY.set(None)
+        _RUNNING.set(None)
         if actions.requested_tool_confirmations or actions.requested_auth_configs:  # It will run again.
             await turn.journal.release(started, had_effect=False)
             return None
-        data = {
-            "response": _as_json(result),
-            "actions": actions.model_dump(mode="json", exclude_defaults=True),
-        }
+        kept = actions.model_copy(update={"state_delta": lasting(actions.state_delta)})
+        data = {"response": as_json(result), "actions": kept.model_dump(mode="json", exclude_defaults=True)}
         ended = await turn.journal.finish(started, data["response"], data=data)
         return _replayed(ended, tool_context) if ended.edited else None
 
     async def on_tool_error_callback(
-        self, *, tool: BaseTool, tool_args: _Json, tool_context: ToolContext, error: BaseException
+        self, *, tool: BaseTool, tool_args: Json, tool_context: ToolContext, error: BaseException
     ) -> None:
         """Record the `error` of a `tool` for `tool_args` and `tool_context`. If it was cancelled, nobody knows."""
         turn = self._turns.get(_id(tool_context.session))
@@ -228,40 +280,32 @@ class AgentStatePlugin(BasePlugin):
                 await turn.journal.release(started)
 
 
+async def _enter(turn: _Turn) -> None:
+    """Take the session. A caller who broke out of the last turn's events has left it for the event loop to close."""
+    deadline = anyio.current_time() + _CLOSING_SECONDS
+    while True:
+        try:
+            return await turn.stack.enter_async_context(turn.journal.turn())
+        except SessionBusy:
+            if anyio.current_time() > deadline:
+                raise
+            await anyio.sleep(0.02)
+
+
 def _id(session: Session) -> str:
     return store_id(session.app_name, session.user_id, session.id)
 
 
-def _as_json(value: object) -> Any:
-    return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="strings")
+def _over(calls: list[JournalCall], session: Session, told: Collection[str] = ()) -> list[str]:
+    """The keys of the calls that have been answered or `told` of, and of those that their agents made."""
+    answered, keys = answered_calls(session), list[str]()
+    for each in calls:
+        if each.key in told or (each.scope, each.call.id) in answered or each.scope in keys:
+            keys.append(each.key)
+    return keys
 
 
-def _to_confirm(asked: types.FunctionCall) -> ToolCall | None:
-    call = (asked.args or {}).get("originalFunctionCall") if asked.name == _CONFIRMATION else None
-    return ToolCall(call["id"], call["name"], _as_json(call.get("args") or {})) if call else None
-
-
-def _scope(session: Session, call_id: str) -> str:
-    """The id of the latest event that made a call, since some models use a call's id again."""
-    made = (
-        each for each in reversed(session.events) if any(c.id == call_id for c in each.get_function_calls())
-    )
-    return next((each.id for each in made), "")
-
-
-def _answered(session: Session) -> set[tuple[str, str]]:
-    """The scope and id of each call that has a response, other than one which asks for a confirmation."""
-    scopes: dict[str | None, str] = {}
-    found = set()
-    for event in session.events:
-        scopes.update((call.id, event.id) for call in event.get_function_calls())
-        for response in event.get_function_responses():
-            if response.id and response.id not in event.actions.requested_tool_confirmations:
-                found.add((scopes.get(response.id, ""), response.id))
-    return found
-
-
-def _replayed(call: JournalCall, context: ToolContext) -> _Json:
+def _replayed(call: JournalCall, context: ToolContext) -> Json:
     assert call.result
     if call.data:
         actions = EventActions.model_validate(call.data["actions"])

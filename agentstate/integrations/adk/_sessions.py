@@ -1,12 +1,10 @@
-"""ADK's sessions on the log. An event is a message if it has content, and shared state is in owners' memories."""
+"""ADK's sessions on the log. Shared state is in owners' memories."""
 
 import contextlib
 import time
 import uuid
 from collections.abc import Sequence
-from datetime import UTC, datetime
-from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
@@ -17,23 +15,30 @@ from google.adk.sessions._session_util import extract_json_safe_state_delta
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from agentstate.backends.base import key_digest
-from agentstate.errors import FormatError, InvalidValue, SequenceConflict
-from agentstate.formats import gemini
+from agentstate.errors import InvalidValue, SequenceConflict
 from agentstate.integrations import checked_store
+from agentstate.integrations.adk._events import (
+    NAME,
+    Json,
+    entry_of,
+    event_of,
+    fields_of,
+    is_rewind,
+    open_confirmations,
+    scope_of,
+)
 from agentstate.log import views
 from agentstate.memory.index import Index
 from agentstate.memory.items import Items, writing
-from agentstate.records.base import OWN_PREFIX, now_utc
-from agentstate.records.entries import Custom, Message, Rewind, SessionEntry, State
-from agentstate.records.json_text import dumps, loads
+from agentstate.records.base import now_utc
+from agentstate.records.entries import Message, Rewind, SessionEntry, State
 from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta
 from agentstate.records.values import copied
+from agentstate.runs.tool_journal import ToolJournal
 from agentstate.stores import SessionStore
 
-_NAME = f"{OWN_PREFIX}adk"
-_EVENTS: list[str | type[SessionEntry]] = [Message, f"custom:{_NAME}"]
-_STATE = [f"state:{_NAME}"]
-_Json = dict[str, Any]
+_EVENTS: list[str | type[SessionEntry]] = [Message, f"custom:{NAME}"]
+_STATE = [f"state:{NAME}"]
 
 
 def store_id(app_name: str, user_id: str, session_id: str) -> str:
@@ -53,7 +58,7 @@ class AgentStateSessionService(BaseSessionService):
         self._store = checked_store(store)
 
     async def create_session(
-        self, *, app_name: str, user_id: str, state: _Json | None = None, session_id: str | None = None
+        self, *, app_name: str, user_id: str, state: Json | None = None, session_id: str | None = None
     ) -> Session:
         """A new session of `user_id` in `app_name`, with a `state` and a `session_id` if they are given.
 
@@ -67,19 +72,19 @@ class AgentStateSessionService(BaseSessionService):
         await self._create(session, record, [])
         return await self._filled(session, record, share=True)
 
-    async def _create(self, session: Session, record: _Json, events: Sequence[Event]) -> None:
+    async def _create(self, session: Session, record: Json, events: Sequence[Event]) -> None:
         id = store_id(session.app_name, session.user_id, session.id)
         meta = SessionMeta(
             id, owner=session.user_id, metadata={"adk_app": session.app_name, "adk_id": session.id}
         )
         meta.version = (await self._store.capabilities()).version
-        entries: list[SessionEntry] = [State(record, _NAME)]
+        entries: list[SessionEntry] = [State(record, NAME)]
         starts: dict[str, int] = {}
         for event in events:
             if invocation := event.actions.rewind_before_invocation_id:
                 entries.append(Rewind(starts.get(invocation, len(entries))))
             starts.setdefault(event.invocation_id, len(entries))
-            entries.append(_entry(event))
+            entries.append(entry_of(event))
         try:
             meta = await self._store.save(id, meta, entries)
         except SequenceConflict as error:
@@ -99,12 +104,12 @@ class AgentStateSessionService(BaseSessionService):
         if record is None:
             return None
         entries = await self._with_rewound(store_id(app_name, user_id, session.id), entries)
-        events = await views.off_loop(len(entries), lambda: [*map(_event, entries)])
+        events = await views.off_loop(len(entries), lambda: [*map(event_of, entries)])
         events = [each for each in events if since is None or each.timestamp >= since]
         session.events = events if count is None else events[max(len(events) - count, 0) :]
         return await self._filled(session, record)
 
-    async def _read(self, session: Session, last: int | None) -> tuple[_Json | None, list[SessionEntry]]:
+    async def _read(self, session: Session, last: int | None) -> tuple[Json | None, list[SessionEntry]]:
         """A session's state and last events as of one moment. The session gets that revision and time."""
         id = store_id(session.app_name, session.user_id, session.id)
         meta, entries = await views.load_live(self._store, id, _EVENTS, last=last)
@@ -115,12 +120,12 @@ class AgentStateSessionService(BaseSessionService):
             return None, []
         _mark(session, meta, entries[-1].position if entries else None)
         record = states[0].data
-        return record | {"time": _fields(entries[-1])["timestamp"] if entries else record["time"]}, entries
+        return record | {"time": fields_of(entries[-1])["timestamp"] if entries else record["time"]}, entries
 
     async def _with_rewound(self, id: str, live: list[SessionEntry]) -> list[SessionEntry]:
         """ADK applies its rewinds itself, so it also gets the events that they took out of the history."""
         found = {views.position_of(each): each for each in live}
-        pending = [*filter(_is_rewind, live)]
+        pending = [*filter(is_rewind, live)]
         while pending:
             before = LoadOptions(
                 entry_types=[Rewind], before_position=pending.pop().position, last_n_entries=1
@@ -129,9 +134,7 @@ class AgentStateSessionService(BaseSessionService):
                 hidden = await views.load_live(
                     self._store, id, _EVENTS, start=rewind.to, stop=rewind.position
                 )
-                pending += [
-                    each for each in hidden.entries if _is_rewind(each) and each.position not in found
-                ]
+                pending += [each for each in hidden.entries if is_rewind(each) and each.position not in found]
                 found |= {views.position_of(each): each for each in hidden.entries}
         return [found[position] for position in sorted(found)]
 
@@ -139,15 +142,22 @@ class AgentStateSessionService(BaseSessionService):
         """Take an invocation and all after it out of the history. Returns the new sequence."""
         meta, live = await views.load_live(self._store, id, _EVENTS)
         events = await self._with_rewound(id, live)
-        starts = (views.position_of(e) for e in events if _fields(e).get("invocation_id") == invocation_id)
-        return (await self._store.session(id).rewind(next(starts, meta.entry_count))).sequence
+        starts = (views.position_of(e) for e in events if fields_of(e).get("invocation_id") == invocation_id)
+        await self._store.session(id).rewind(next(starts, meta.entry_count))
+        journal = ToolJournal(self._store.session(id), "ADK")  # What has run is still told to the model.
+        unstarted = [
+            each.key for each in await journal.calls() if each.status in ("needs_approval", "approved")
+        ]
+        return (await journal.collect(unstarted)).sequence
 
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
         """The sessions in `app_name` of `user_id`, or of all users, oldest update first and with no events."""
         found = []
         for meta in await self._store.list(owner=user_id, metadata={"adk_app": app_name}):
             session = Session(app_name=app_name, user_id=meta.owner or "", id=meta.metadata["adk_id"])
-            if meta.id == store_id(app_name, session.user_id, session.id):  # A fork has the same metadata.
+            if meta.id != store_id(app_name, session.user_id, session.id):  # A fork has the same metadata.
+                session.id = unquote(meta.id.rpartition("/")[2])
+            if meta.id == store_id(app_name, session.user_id, session.id):
                 record, _ = await self._read(session, 1)
                 found += [await self._filled(session, record)] if record else []
         found.sort(key=lambda each: (each.last_update_time, each.user_id, each.id))
@@ -157,7 +167,7 @@ class AgentStateSessionService(BaseSessionService):
         """Delete the session `session_id` of `user_id` in `app_name`, if there is one."""
         await self._store.delete(store_id(app_name, user_id, session_id.strip()))
 
-    async def get_user_state(self, *, app_name: str, user_id: str) -> _Json:
+    async def get_user_state(self, *, app_name: str, user_id: str) -> Json:
         """The state that the sessions of `user_id` in `app_name` share, without the prefix `user:`."""
         return await self._shared(app_name, user_id)
 
@@ -172,11 +182,12 @@ class AgentStateSessionService(BaseSessionService):
             StaleSessionError: The store has events that the session has not seen.
             SessionNotFoundError: It has been deleted.
         """
-        whole = [each for each in events if not each.partial]
+        seen = {each.id: each for each in session.events}  # One that is delivered again is stored once.
+        whole = [each for each in events if not each.partial and seen.get(each.id) != each]
         if not whole:
             return [*events]
         deltas = [each.actions.state_delta for each in whole]
-        entries = [*map(_entry, whole)]
+        entries = [*map(entry_of, whole)]
         id, record = store_id(session.app_name, session.user_id, session.id), None
         sequence, _, revision = (session._storage_update_marker or "").partition(" ")
         rewound = whole[0].actions.rewind_before_invocation_id
@@ -200,7 +211,7 @@ class AgentStateSessionService(BaseSessionService):
                     revision = (session._storage_update_marker or "").partition(" ")[2]
             try:
                 meta = await self._store.append(
-                    id, [*([State(record, _NAME)] if record else []), *entries], int(sequence)
+                    id, [*([State(record, NAME)] if record else []), *entries], int(sequence)
                 )
                 break
             except SequenceConflict:  # Recorded calls and people's decisions are no events.
@@ -222,6 +233,9 @@ class AgentStateSessionService(BaseSessionService):
                 with contextlib.suppress(AlreadyExistsError):
                     await self._create(old.model_copy(), record, old.events)
                     await self._share(old, record)
+                    journal = ToolJournal(self._store.session(store_id(app_name, old.user_id, old.id)), "ADK")
+                    for call in open_confirmations(old).values():
+                        await journal.request([call], scope_of(old, call.id))
                     count += 1
         return count
 
@@ -231,20 +245,20 @@ class AgentStateSessionService(BaseSessionService):
     def _items(self, app_name: str, user_id: str | None) -> tuple[Items, str]:
         return Items(self._store, user_id or f"adk:{app_name}"), f"adk:state/{quote(app_name, safe='')}/"
 
-    async def _shared(self, app_name: str, user_id: str | None) -> _Json:
+    async def _shared(self, app_name: str, user_id: str | None) -> Json:
         items, prefix = self._items(app_name, user_id)
         held = (each for each in (await Index.of(items)).held(now_utc()) if each.state.key.startswith(prefix))
         return {each.state.key.removeprefix(prefix): copied(each.stored.value) for each in held}
 
-    async def _share(self, session: Session, record: _Json) -> None:
+    async def _share(self, session: Session, record: Json) -> None:
         for scope, user_id in (("app", None), ("user", session.user_id)):
             if delta := record[scope]:
                 items, prefix = self._items(session.app_name, user_id)
                 entries = [writing(prefix + key, value, texts=[]) for key, value in delta.items()]
                 await items.write(entries, None, f"{record['change']} {scope}")
 
-    async def _filled(self, session: Session, record: _Json, *, share: bool = False) -> Session:
-        async def shared() -> _Json:
+    async def _filled(self, session: Session, record: Json, *, share: bool = False) -> Session:
+        async def shared() -> Json:
             scopes = (("app", None), ("user", session.user_id))
             return {
                 f"{scope}:{key}": value
@@ -263,7 +277,7 @@ class AgentStateSessionService(BaseSessionService):
         return session
 
 
-def _changed(record: _Json, deltas: Sequence[_Json]) -> _Json:
+def _changed(record: Json, deltas: Sequence[Json]) -> Json:
     """A session's own state after some deltas, with what they change of the shared state."""
     new = {
         "time": record["time"],
@@ -280,44 +294,3 @@ def _changed(record: _Json, deltas: Sequence[_Json]) -> _Json:
 
 def _mark(session: Session, meta: SessionMeta, last_event: int | None) -> None:
     session._storage_update_marker = f"{meta.sequence} {meta.created_at.timestamp()}:{last_event}"
-
-
-def _entry(event: Event) -> SessionEntry:
-    delta = {key: value for key, value in event.actions.state_delta.items() if not key.startswith("temp:")}
-    event = event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": delta})})
-    fields = loads(event.model_dump_json(exclude_none=True).encode())
-    with contextlib.suppress(FormatError, KeyError, ValueError, OverflowError):  # Any other stays whole.
-        [message] = gemini.decode(fields["content"])
-        is_plain = message.parts and not event.actions.rewind_before_invocation_id
-        if is_plain and gemini.encode([message]) == [fields["content"]]:
-            if usage := fields.get("usage_metadata"):
-                message.usage = gemini.decode({"candidates": [], "usage_metadata": usage})[0].usage
-            message.model, message.timestamp = (
-                event.model_version,
-                datetime.fromtimestamp(event.timestamp, UTC),
-            )
-            message.extra = (message.extra or {}) | {
-                "adk": {k: v for k, v in fields.items() if k != "content"}
-            }
-            return message
-    return Custom(_NAME, fields)
-
-
-def _fields(entry: SessionEntry) -> _Json:
-    """An event without its content. A message that the application appended is an event too."""
-    if isinstance(entry, Message):
-        author = "model" if entry.role == "assistant" else "user"
-        own = {"id": f"at-{entry.position}", "author": author, "timestamp": entry.timestamp.timestamp()}
-        return dict((entry.extra or {}).get("adk", own))
-    assert isinstance(entry, Custom)
-    return dict(entry.data)
-
-
-def _is_rewind(entry: SessionEntry) -> bool:
-    fields = entry.data if isinstance(entry, Custom) else {}
-    return "rewind_before_invocation_id" in fields.get("actions", ())
-
-
-def _event(entry: SessionEntry) -> Event:
-    contents = gemini.encode([entry]) if isinstance(entry, Message) else []
-    return Event.model_validate_json(dumps(_fields(entry) | ({"content": contents[0]} if contents else {})))
