@@ -16,7 +16,11 @@ from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Custom, Message, SessionEntry
 from agentstate.records.meta import SessionMeta
 
-_HISTORY_KEYS = {"messages": "system", "input": "instructions"}  # Each with the key of its system prompt.
+_HISTORY_KEYS = {  # Each with the keys that its system prompt may be under.
+    "messages": ("system",),
+    "input": ("instructions",),
+    "contents": ("system_instruction", "systemInstruction", "config"),
+}
 _RESPONSE_KEYS = {"choices", "output"}
 _MARKS = frozenset({"parentUuid", "leafUuid", "sessionId", "isSidechain"})
 _MARK = re.compile("|".join(f'"{mark}"' for mark in sorted(_MARKS)))
@@ -90,13 +94,14 @@ def _decode(value: Any) -> Found:
     if keys:
         (key,) = keys
         name = key if key in _HISTORY_KEYS else "messages"
-        system = _HISTORY_KEYS[name]
+        system = next((each for each in _HISTORY_KEYS[name] if each in value), _HISTORY_KEYS[name][0])
         history = {name: value[key], system: value.get(system)}
         rest = {other: item for other, item in value.items() if other not in (key, system)}
     format, messages = decode_any(history)
+    has_system = FORMATS[format].claims_block or format == "bedrock"
     if not messages:
         raise FormatError("it holds no messages")
-    if keys and not FORMATS[format].claims_block and system in value:
+    if keys and system in value and (system == "config" or (system == "system" and not has_system)):
         rest[system] = value[system]  # Only providers have a system prompt outside their messages.
     entries: list[SessionEntry] = [*messages]
     if rest:
