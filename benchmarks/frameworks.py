@@ -4,6 +4,7 @@ A framework is one generator in `FRAMEWORKS`: it stores the history, yields a fu
 the answer, and cleans up. The answer is the number of messages that the model got, and the tool's result.
 """
 
+import logging
 import os
 import time
 import uuid
@@ -13,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentstate import SessionStore
+from agentstate import SessionStore, SyncSessionStore
 from benchmarks.comparison import Rival, beside
 from benchmarks.entrants import Entrant
-from benchmarks.measuring import expect
+from benchmarks.measuring import disk_bytes, expect
 from benchmarks.results import Race
 from benchmarks.workloads import Sizes, texts
 
@@ -138,56 +139,168 @@ async def _pydantic_ai(setup: Setup) -> Turns:
     yield turn
 
 
-FRAMEWORKS: dict[str, Callable[[Setup], Turns]] = {
-    "OpenAI Agents SDK": _openai_agents,
-    "LangGraph": _langgraph,
-    "Pydantic AI": _pydantic_ai,
+async def _adk(setup: Setup) -> Turns:
+    from google.adk.agents import LlmAgent
+    from google.adk.apps import App
+    from google.adk.events import Event
+    from google.adk.models import BaseLlm
+    from google.adk.models.llm_response import LlmResponse
+    from google.adk.runners import Runner
+    from google.adk.sessions.sqlite_session_service import SqliteSessionService
+    from google.genai.types import Content, Part
+
+    from agentstate.integrations.adk import AgentStatePlugin, AgentStateSessionService
+
+    class Scripted(BaseLlm):
+        async def generate_content_async(self, llm_request: Any, stream: bool = False) -> Any:
+            part = Part.from_function_call(name="read", args={})
+            if answer := llm_request.contents[-1].parts[0].function_response:
+                part = Part(text=f"{len(llm_request.contents)} {answer.response['result']}")
+            yield LlmResponse(content=Content(role="model", parts=[part]))
+
+    def said(role: str, text: str) -> Content:
+        return Content(role="user" if role == "user" else "model", parts=[Part(text=text)])
+
+    async def turn() -> str:
+        run: Any = runner.run_async(user_id="u", session_id=setup.id, new_message=said("user", "Go"))
+        return str([event async for event in run][-1].content.parts[0].text)
+
+    logging.getLogger("google_adk").setLevel(
+        logging.ERROR
+    )  # It warns that the scripted model reports no usage.
+    service = AgentStateSessionService(setup.store) if setup.store else SqliteSessionService(str(setup.path))
+    plugins: Any = [AgentStatePlugin(setup.store)] if setup.store and setup.journal else []
+    agent = LlmAgent(name="assistant", model=Scripted(model="scripted"), tools=[setup.read])
+    runner = Runner(app=App(name="bench", root_agent=agent, plugins=plugins), session_service=service)
+    session = await service.create_session(app_name="bench", user_id="u", session_id=setup.id)
+    for role, text in setup.history:
+        await service.append_event(session, Event(author=role, content=said(role, text)))
+    yield turn
+
+
+async def _strands(setup: Setup) -> Turns:
+    from strands import Agent, tool
+    from strands.agent.conversation_manager import NullConversationManager
+    from strands.models.model import Model
+    from strands.session import SnapshotSessionManager
+    from strands.storage import LocalFileStorage
+
+    from agentstate.integrations.strands import AgentStateSessionManager
+
+    class Scripted(Model):
+        def get_config(self, *_: Any, **__: Any) -> Any:
+            return {}
+
+        update_config = structured_output = get_config
+
+        async def stream(self, messages: Any, *_: Any, **__: Any) -> AsyncGenerator[Any, None]:
+            result = messages[-1]["content"][0].get("toolResult")
+            yield {"messageStart": {"role": "assistant"}}
+            if result:
+                yield {
+                    "contentBlockDelta": {
+                        "delta": {"text": f"{len(messages)} {result['content'][0]['text']}"}
+                    }
+                }
+            else:
+                yield {
+                    "contentBlockStart": {
+                        "start": {"toolUse": {"toolUseId": uuid.uuid4().hex, "name": "read"}}
+                    }
+                }
+            yield {"contentBlockStop": {}}
+            yield {"messageStop": {"stopReason": "end_turn" if result else "tool_use"}}
+
+    class Synced(LocalFileStorage):  # Strands' own leaves a write to the page cache.
+        async def write(self, key: str, data: bytes) -> None:
+            await super().write(key, data)
+            for path in (setup.path / key, (setup.path / key).parent):
+                os.fsync(descriptor := os.open(path, os.O_RDONLY))
+                os.close(descriptor)
+
+    async def turn(history: Any = None) -> str:
+        manager: Any = (
+            AgentStateSessionManager(setup.store, setup.id)
+            if setup.store
+            else SnapshotSessionManager(setup.id, storage=Synced(str(setup.path)), save_latest_on="message")
+        )
+        quiet: Any = {"conversation_manager": NullConversationManager(), "callback_handler": None}
+        agent = Agent(Scripted(), history, [tool(setup.read)], session_manager=manager, **quiet)
+        return str(await agent.invoke_async("Go")).strip()
+
+    first = [[{"role": role, "content": [{"text": text}]} for role, text in setup.history]]
+    with SyncSessionStore(setup.store) if setup.store else nullcontext():  # An agent is made in sync code.
+        yield lambda: turn(first.pop() if first else None)
+
+
+class Framework(NamedTuple):
+    """`scale` multiplies the history's length. `journals` says whether ours runs without the journal, and with it."""
+
+    turns: Callable[[Setup], Turns]
+    scale: int = 1
+    journals: tuple[bool, ...] = (False, True)
+
+
+FRAMEWORKS = {
+    "OpenAI Agents SDK": Framework(_openai_agents),
+    "LangGraph": Framework(_langgraph),
+    "Pydantic AI": Framework(_pydantic_ai),
+    "Google ADK": Framework(_adk, 2),
+    "Strands": Framework(_strands, 2, (True,)),
 }
 
 
 async def races(
     stores: list[Entrant], folder: Path, sizes: Sizes, rounds: int, notes: list[str]
 ) -> list[Race]:
-    """A round is a new session, one untimed turn, and a quarter of `steps` timed ones."""
-    result, *said = texts(1 + sizes.step_messages // 2 * 2, sizes.message_bytes)
+    """A round is a new store, one untimed turn, and a quarter of `steps` timed ones."""
+    found = []
+    for name, framework in FRAMEWORKS.items():
+        try:
+            found.append(await _race(name, framework, stores, folder, sizes, rounds))
+        except ImportError as error:
+            notes.append(f"{name} skipped: cannot import {error.name}; it is in the `bench` extra.")
+    return found
+
+
+async def _race(
+    name: str, framework: Framework, stores: list[Entrant], folder: Path, sizes: Sizes, rounds: int
+) -> Race:
+    result, *said = texts(1 + sizes.step_messages // 2 * 2 * framework.scale, sizes.message_bytes)
     history = [("assistant" if number % 2 else "user", text) for number, text in enumerate(said)]
+    count, disks = 1 + max(sizes.steps // 4, 1), {}
 
     async def read() -> str:
         """Read the file."""
         return result
 
-    async def timed(
-        framework: Callable[[Setup], Turns], entrant: Entrant | None, journal: bool, _round: int
-    ) -> list[float]:
+    async def timed(who: str, entrant: Entrant | None, journal: bool, _round: int) -> list[float]:
         id, calls = uuid.uuid4().hex, []
+        (place := (entrant.root if entrant else folder) / id).mkdir()
         async with (
-            entrant.store("frameworks") if entrant else nullcontext() as store,
-            aclosing(framework(Setup(store, journal, folder / f"{id}.db", id, history, read))) as turns,
+            entrant.store(id) if entrant else nullcontext() as store,
+            aclosing(framework.turns(Setup(store, journal, place / "own.db", id, history, read))) as turns,
         ):
             turn = await anext(turns)
-            for number in range(1 + max(sizes.steps // 4, 1)):
+            for number in range(count):
                 start = time.perf_counter()
                 answer = await turn()
                 calls.append(time.perf_counter() - start)
-                expect(
-                    answer == f"{len(history) + 4 * number + 3} {result}", "the whole history to the model"
-                )
+                expected = f"{len(history) + 4 * number + 3} {result}"
+                expect(answer.strip() == expected.strip(), "the whole history to the model")
+        disks[who] = disk_bytes(place) / (sizes.message_bytes * (len(history) + 2 * count))
         return calls[1:]
 
-    found = []
-    for name, framework in FRAMEWORKS.items():
-        ours: dict[str, Rival] = {
-            each.name + (" with the journal" if journal else ""): partial(timed, framework, each, journal)
-            for journal in (False, True)
-            for each in stores
-        }
-        title = f"a turn through {name} at {len(history):,} messages, over its own store"
-        try:
-            found.append(
-                await beside(
-                    "frameworks", title, {"Its own": partial(timed, framework, None, False)}, ours, rounds
-                )
-            )
-        except ImportError as error:
-            notes.append(f"{name} skipped: cannot import {error.name}; it is in the `bench` extra.")
-    return found
+    entrants = {
+        each.name + (" with the journal" if journal else ""): (each, journal)
+        for journal in framework.journals
+        for each in stores
+    }
+    ours: dict[str, Rival] = {who: partial(timed, who, *each) for who, each in entrants.items()}
+    title = f"a turn through {name} at {len(history):,} messages, over its own store"
+    race = await beside(
+        "frameworks", title, {"Its own": partial(timed, "Its own", None, False)}, ours, rounds
+    )
+    for who, figures in race.figures.items():
+        figures.disk = disks[who] or None  # A server's files are not here.
+    return race

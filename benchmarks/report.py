@@ -10,7 +10,6 @@ import rich.console
 import rich.table
 
 from benchmarks.charts import Bar, bar_chart
-from benchmarks.comparison import UNWATCHED
 from benchmarks.peers import BASELINE
 from benchmarks.results import Race, Results, Verdict
 from benchmarks.workloads import NAMES
@@ -108,9 +107,12 @@ def _tables(results: Results) -> Iterator[_Table]:
             ]
             for name, each in race.figures.items()
         ]
-        watched = race.workload in NAMES and race.workload not in UNWATCHED
-        width = len(headings) - (0 if race.workload.startswith("load") else 1 if watched else 3)
-        yield _Table(_title(race), headings[:width], [row[:width] for row in rows])
+        shown = [
+            column for column in range(len(headings)) if any(row[column] != _cell(None, "") for row in rows)
+        ]
+        yield _Table(
+            _title(race), [headings[at] for at in shown], [[row[at] for at in shown] for row in rows]
+        )
     if results.growth:
         rows = [
             [each.title, each.store, _ms(each.small), _ms(each.large), f"{each.ratio:.2f}x"]

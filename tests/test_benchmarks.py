@@ -83,7 +83,7 @@ def test_the_rest_of_an_agents_work_is_measured(bench):
     only = ("tool", "frameworks", "start", "stalls", "stream", "tenfold")
     results = bench("--only", *only, "--message-bytes=40", f"--baseline={Path(__file__).parents[1]}")
     ran = [race["workload"] for race in results["races"]]
-    assert ran == ["tool", *["frameworks"] * 3, "first", "list", "import", "first", "list"]
+    assert ran == ["tool", *["frameworks"] * 5, "first", "list", "import", "first", "list"]
     assert sum(each["met"] is not None for each in results["targets"]) == 12 + 4
 
 
