@@ -29,6 +29,8 @@ class Found(NamedTuple):
     """One session of a source. `digest` is of its content, so it is the same however the file was saved.
 
     `meta` gives the title, times, owner, metadata and parent. With `keep_id`, its id is used as it is.
+    `key` is the program's own id for the conversation, which stays the same as that grows, and `parent_key` is
+    that of the conversation which started it.
     """
 
     format: str
@@ -36,6 +38,8 @@ class Found(NamedTuple):
     digest: str
     meta: SessionMeta | None = None
     keep_id: bool = False
+    key: str | None = None
+    parent_key: str | None = None
 
 
 class Reading(NamedTuple):

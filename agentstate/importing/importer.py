@@ -5,31 +5,22 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 import anyio.to_thread
 import msgspec
 
-from agentstate.errors import AgentStateError, FormatError, InvalidValue, SequenceConflict
-from agentstate.formats import native
+from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict
 from agentstate.formats._fields import has_methods
-from agentstate.importing import gestura, langgraph, openai_agents, starweaver, swink
 from agentstate.importing.files import (
     candidates,
-    is_database,
-    parse_documents,
     path_problem,
-    read_text,
-    snapshot,
-    table_columns,
 )
-from agentstate.importing.found import Found, Reading, digest_of
-from agentstate.importing.transcripts import find_transcripts, read_claude_code
+from agentstate.importing.found import Found
+from agentstate.importing.readers import NATIVE, read_source
 from agentstate.log.checks import OnProgress, callbacks
 from agentstate.memory.items import restore
 from agentstate.records.base import brief
-from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Message, SessionEntry
 from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta, is_memory
 from agentstate.records.runs import closing_for_copy, copied_mark, open_mark
@@ -39,7 +30,6 @@ _TITLE_LENGTH = 60
 _NAME_LENGTH = 40
 _DIGEST_LENGTH = 16
 _DIGEST = "imported_digest"
-_NATIVE = "agentstate"
 
 
 class ImportedSession(msgspec.Struct, frozen=True):
@@ -154,7 +144,7 @@ async def _imported(store: SessionStore) -> dict[str, str]:
 async def _import(store: SessionStore, file: str, known: dict[str, str]) -> ImportResult:
     source = Path(file)
     is_encrypted = has_methods(store, "capabilities") and (await store.capabilities()).is_encrypted
-    reading = await anyio.to_thread.run_sync(_read_source, source, is_encrypted)
+    reading = await anyio.to_thread.run_sync(read_source, source, is_encrypted)
     seen = Counter[str]()
     ids: dict[str, str] = {}  # What each of the source's own ids became.
     sessions = []
@@ -176,7 +166,7 @@ def _meta_for(
     found: Found, messages: list[Message], source: Path, digest: str, ids: dict[str, str]
 ) -> SessionMeta:
     meta = found.meta or SessionMeta("")
-    if found.format == _NATIVE:  # It comes back as it was.
+    if found.format == NATIVE:  # It comes back as it was.
         return msgspec.structs.replace(meta, sequence=0)
     origin = {"imported_from": source.name, "imported_format": found.format, _DIGEST: digest}
     return msgspec.structs.replace(
@@ -197,7 +187,7 @@ async def _save(
             return meta.id, True
         if not has_methods(store, "load"):
             raise InvalidValue(f"store must be a SessionStore, with `load`, not {brief(store)}")
-        if found.format == _NATIVE and is_memory(meta.id):  # Under another id it would be a conversation.
+        if found.format == NATIVE and is_memory(meta.id):  # Under another id it would be a conversation.
             return meta.id, await restore(store, meta.id, found.entries)
         stored = await store.load(meta.id, LoadOptions(last_n_entries=1))
         last = open_mark(stored.entries)
@@ -205,11 +195,11 @@ async def _save(
         is_same = stored.meta.created_at == meta.created_at and (
             stored.meta.updated_at == meta.updated_at or was_marked
         )
-        if is_same if found.format == _NATIVE else stored.meta.metadata.get(_DIGEST) == digest:
+        if is_same if found.format == NATIVE else stored.meta.metadata.get(_DIGEST) == digest:
             return meta.id, False
     name = re.sub(r"[^\w-]+", "_", (meta.id or source.stem).lower()).strip("_-")[:_NAME_LENGTH] or "import"
     id = f"{name}-{digest}"
-    closing = closing_for_copy(found.entries) if found.format == _NATIVE else []  # Its original is here.
+    closing = closing_for_copy(found.entries) if found.format == NATIVE else []  # Its original is here.
     return id, await _create(store, id, meta, [*found.entries, *closing])
 
 
@@ -233,62 +223,3 @@ def _title(messages: list[Message]) -> str:
     said = next((message.text for message in messages if message.role == "user" and message.text), "")
     title = " ".join(said.split(maxsplit=_TITLE_LENGTH))
     return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1] + "…"
-
-
-def _read_source(path: Path, in_memory: bool) -> Reading:
-    """The sessions of a file. Raises `InvalidValue` unless every one of them can be stored."""
-    try:
-        reading = _read_database(path, in_memory) if is_database(path) else _read_text(path)
-    except RecursionError as error:
-        raise FormatError("its values are nested too deeply") from error
-    for number, found in enumerate(reading.sessions, 1):
-        try:
-            for position, entry in enumerate(found.entries, 1):
-                encode_entry(entry, f"entry {position}")
-        except InvalidValue as error:
-            raise FormatError(f"conversation {number}: {error}") from error
-    return reading
-
-
-def _read_text(path: Path) -> Reading:
-    try:
-        text = read_text(path)
-    except FormatError:
-        if (reading := swink.read_torn(path)) is None:
-            raise
-        return reading
-    # These see the text before it is parsed as strict JSON. Each gives None for one that is not its own.
-    for read in (_read_native, partial(swink.read, path), starweaver.read, gestura.read, read_claude_code):
-        if (reading := read(text)) is not None:
-            return reading
-    documents, cut = parse_documents(text)
-    if documents and all(openai_agents.is_run_state(document.value) for document in documents):
-        return Reading([openai_agents.read_run_state(document.value) for document in documents], cut)
-    sessions, skipped = find_transcripts(documents)
-    return Reading(sessions, skipped + cut)
-
-
-def _read_database(path: Path, in_memory: bool) -> Reading:
-    with snapshot(path, in_memory=in_memory) as db:
-        tables = table_columns(db)
-        readings = [*openai_agents.read_database(db, tables), *langgraph.read_database(db, tables)]
-    if not readings:
-        raise FormatError(
-            "it is an SQLite database, but has the tables of neither the OpenAI Agents SDK nor LangGraph; "
-            "for a store of agentstate, use `agentstate copy`"
-        )
-    return Reading(
-        [found for reading in readings for found in reading.sessions],
-        [note for reading in readings for note in reading.skipped],
-    )
-
-
-def _read_native(text: str) -> Reading | None:
-    """Sessions keep their ids."""
-    if not native.is_export(text):
-        return None
-    found = [
-        Found(_NATIVE, entries, digest_of(native.header_line(meta)), meta, keep_id=True)
-        for meta, entries in native.decode(text)
-    ]
-    return Reading(found, [])

@@ -1,0 +1,83 @@
+"""Finds the reader of a file. Each reader takes a file only on positive evidence, and otherwise gives None."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from agentstate.errors import FormatError, InvalidValue
+from agentstate.formats import native
+from agentstate.importing import gestura, langgraph, openai_agents, starweaver, swink
+from agentstate.importing.files import (
+    Document,
+    is_database,
+    parse_documents,
+    read_text,
+    snapshot,
+    table_columns,
+)
+from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.transcripts import find_transcripts, read_claude_code
+from agentstate.records.codec import encode_entry
+
+NATIVE = "agentstate"
+_PROGRAMS: dict[str, Callable[[list[Document]], Reading | None]] = {}  # By the name that an error gives.
+
+
+def read_source(path: Path, in_memory: bool) -> Reading:
+    """The sessions of a file. Raises `InvalidValue` unless every one of them can be stored."""
+    try:
+        reading = _read_database(path, in_memory) if is_database(path) else _read_text(path)
+    except RecursionError as error:
+        raise FormatError("its values are nested too deeply") from error
+    for number, found in enumerate(reading.sessions, 1):
+        try:
+            for position, entry in enumerate(found.entries, 1):
+                encode_entry(entry, f"entry {position}")
+        except InvalidValue as error:
+            raise FormatError(f"conversation {number}: {error}") from error
+    return reading
+
+
+def _read_text(path: Path) -> Reading:
+    try:
+        text = read_text(path)
+    except FormatError:
+        if (reading := swink.read_torn(path)) is None:
+            raise
+        return reading
+    # These see the text before it is parsed as strict JSON. Each gives None for one that is not its own.
+    for read in (_read_native, partial(swink.read, path), starweaver.read, gestura.read, read_claude_code):
+        if (reading := read(text)) is not None:
+            return reading
+    documents, cut = parse_documents(text)
+    if documents and all(openai_agents.is_run_state(document.value) for document in documents):
+        return Reading([openai_agents.read_run_state(document.value) for document in documents], cut)
+    readings = (read(documents) for read in _PROGRAMS.values())
+    sessions, skipped = next(filter(None, readings), None) or find_transcripts(documents)
+    return Reading(sessions, skipped + cut)
+
+
+def _read_database(path: Path, in_memory: bool) -> Reading:
+    with snapshot(path, in_memory=in_memory) as db:
+        tables = table_columns(db)
+        readings = [*openai_agents.read_database(db, tables), *langgraph.read_database(db, tables)]
+    if not readings:
+        raise FormatError(
+            "it is an SQLite database, but has the tables of neither the OpenAI Agents SDK nor LangGraph; "
+            "for a store of agentstate, use `agentstate copy`"
+        )
+    return Reading(
+        [found for reading in readings for found in reading.sessions],
+        [note for reading in readings for note in reading.skipped],
+    )
+
+
+def _read_native(text: str) -> Reading | None:
+    """Sessions keep their ids."""
+    if not native.is_export(text):
+        return None
+    found = [
+        Found(NATIVE, entries, digest_of(native.header_line(meta)), meta, keep_id=True)
+        for meta, entries in native.decode(text)
+    ]
+    return Reading(found, [])
