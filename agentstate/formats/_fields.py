@@ -15,6 +15,8 @@ from agentstate.records.values import MAX_DEPTH, check_storable
 Json: TypeAlias = dict[str, Any]
 
 ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ANY_ROLE = {*ROLES, "tool", "function", "model", "tool_result"}
+_WHOLE = re.compile(r"\s*([0-9]{1,18})(\.0*)?\s*")
 _MAX_DEPTH = MAX_DEPTH - 10  # Leaves room for the levels that a record puts around what it keeps.
 _NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", type(None): "null"}
 
@@ -57,10 +59,15 @@ def each_of(raw: Json, key: str, path: str, *, required: bool = False) -> list[t
 
 def read_role(raw: Json, path: str) -> Role:
     """The role of a system, user or assistant message."""
-    role = field(raw, "role", path, str)
+    role = role_name(field(raw, "role", path, str))
     if role not in ROLES:
-        raise FormatError(f"{path}.role is not a role of this format: {brief(role)}")
+        raise FormatError(f"{path}.role is not a role of this format: {brief(raw['role'])}")
     return ROLES[role]
+
+
+def role_name(role: object) -> str:
+    """A role as formats spell it, however it was typed. Empty if it is no text."""
+    return role.strip().lower() if isinstance(role, str) else ""
 
 
 def has_methods(value: object, *names: str) -> bool:
@@ -109,6 +116,8 @@ def own_object(value: object, path: str) -> Json:
     raw = _copy(value, path, 1)
     if not isinstance(raw, dict):
         raise refusal(path, "an object", raw)
+    if role_name(raw.get("role")) in _ANY_ROLE:
+        raw["role"] = role_name(raw["role"])
     try:
         check_storable(raw, path)
     except InvalidValue as error:
@@ -134,14 +143,33 @@ def read_items(data: object, history_key: str, system_key: str | None = None) ->
     return [(own_object(item, place), place) for item, place in items]
 
 
+def _count(value: object) -> int | None:
+    """A number of tokens, also where a spreadsheet or a script has made it `25.0` or `"25"`."""
+    if type(value) is int:
+        return value
+    found = _WHOLE.fullmatch(str(value)) if isinstance(value, float | str) else None
+    return int(found[1]) if found else None
+
+
 def counts(raw: Json, path: str, *keys: str) -> list[int]:
-    """The number of tokens under each key, 0 if it was not reported."""
-    return [optional(raw, key, path, int) or 0 for key in keys]
+    """The number of tokens under each key, 0 if it was not reported. One that is unreadable is a `FormatError`."""
+    for key in keys:
+        if raw.get(key) is not None and _count(raw[key]) is None:
+            raise refusal(f"{path}.{key}", "an integer", raw[key])
+    return [_count(raw.get(key)) or 0 for key in keys]
 
 
 def first_count(raw: Json, *keys: str) -> int:
     """The first number of tokens above 0 among keys that mean the same, or else 0."""
-    return next((raw[key] for key in keys if type(raw.get(key)) is int and raw[key] > 0), 0)
+    return next((count for key in keys if (count := _count(raw.get(key)) or 0) > 0), 0)
+
+
+def usage_in(raw: Json, key: str, read: Callable[[Json, str], Usage | None]) -> Usage | None:
+    """The usage under `key`, if it can be read. A message is worth more than its count of tokens."""
+    try:
+        return read(raw[key], key) if isinstance(raw.get(key), dict) else None
+    except FormatError:
+        return None
 
 
 def inclusive_usage(taken: int, output: int, cached: int, written: int) -> Usage:
@@ -178,8 +206,7 @@ def stamp(
     """Record where a response's messages came from. Only the last has the usage, so that it counts once."""
     for message in messages:
         message.model, message.provider = optional(response, "model", path, str), provider
-    if (usage := optional(response, "usage", path, dict)) is not None:
-        messages[-1].usage = read_usage(usage, f"{path}.usage")
+    messages[-1].usage = usage_in(response, "usage", read_usage)
     messages[-1].stop_reason = stop_reason
     return messages
 

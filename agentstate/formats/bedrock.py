@@ -18,7 +18,7 @@ from agentstate.formats._content import (
     split_url,
     without_none,
 )
-from agentstate.formats._fields import Json, counts, field, optional, read_items, read_role
+from agentstate.formats._fields import Json, counts, field, optional, read_items, read_role, usage_in
 from agentstate.formats._keyed import KeyedBlocks, as_json, with_bytes
 from agentstate.formats._keys import MAX_CACHE_MARKS
 from agentstate.formats._request import RequestBuilder
@@ -127,8 +127,7 @@ def _read(raw: Json, path: str) -> Message:
     at = f"{path}.output"
     message = _read_message(field(field(raw, "output", path, dict), "message", at, dict), f"{at}.message")
     message.provider, message.stop_reason = _PROVIDER, optional(raw, "stopReason", path, str)
-    if usage := optional(raw, "usage", path, dict):
-        message.usage = Usage(*counts(usage, f"{path}.usage", *_USAGE))
+    message.usage = usage_in(raw, "usage", lambda usage, at: Usage(*counts(usage, at, *_USAGE)))
     return message
 
 

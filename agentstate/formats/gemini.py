@@ -18,6 +18,7 @@ from agentstate.formats._fields import (
     optional,
     own_object,
     refusal,
+    usage_in,
 )
 from agentstate.formats._keyed import KeyedBlocks, as_json, with_bytes
 from agentstate.formats._request import RequestBuilder
@@ -132,8 +133,7 @@ def _read(raw: Json, path: str) -> Message:
     message = _read_content({"parts": []} | content | {"role": "model"}, f"{at}.content")
     message.model, message.provider = optional(raw, _key(raw, "model_version"), path, str), _PROVIDER
     message.stop_reason = optional(candidate, _key(candidate, "finish_reason"), at, str)
-    if usage := optional(raw, key := _key(raw, "usage_metadata"), path, dict):
-        message.usage = _read_usage(usage, f"{path}.{key}")
+    message.usage = usage_in(raw, _key(raw, "usage_metadata"), _read_usage)
     return message
 
 

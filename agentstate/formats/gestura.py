@@ -14,6 +14,7 @@ from agentstate.formats._fields import (
     own_object,
     read_time,
     refusal,
+    role_name,
     unsigned,
     write_time,
 )
@@ -260,7 +261,7 @@ def _arguments_text(call: ToolCall) -> str:
 
 def _read_message(raw: Json, path: str, timestamp: datetime) -> Message:
     """The typed fields of a message. Gestura's roles are free text; one that we lack is read as `user`."""
-    role, content = field(raw, "role", path, str), field(raw, "content", path, str)
+    role, content = role_name(field(raw, "role", path, str)), field(raw, "content", path, str)
     call_id, thinking = optional(raw, "tool_call_id", path, str), optional(raw, "thinking", path, str)
     if role == "tool":
         return Message.tool(call_id or "", content, timestamp=timestamp)

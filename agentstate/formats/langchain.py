@@ -16,9 +16,11 @@ from agentstate.formats._fields import (
     inclusive_usage,
     optional,
     read_items,
+    role_name,
+    usage_in,
 )
 from agentstate.records.base import brief
-from agentstate.records.entries import Message, Role
+from agentstate.records.entries import Message, Role, Usage
 from agentstate.records.parts import File, Image, Part, Text, Thinking, ToolCall, ToolResult, as_parts
 
 __all__ = ["decode", "encode"]
@@ -66,7 +68,7 @@ def _read_message(raw: Json, path: str) -> Message:
         raise FormatError(f"{path} is not a kind of message that a conversation holds: {brief(name)}")
     key = "kwargs" if dumpd else "data"
     data, path = field(raw, key, path, dict), f"{path}.{key}"
-    role = ROLES.get(field(data, "role", path, str), "user") if kind == "chat" else _ROLES[kind]
+    role = ROLES.get(role_name(field(data, "role", path, str)), "user") if kind == "chat" else _ROLES[kind]
     content = _read_content(data, path)
     message = Message(role, content)
     if kind == "tool":
@@ -160,19 +162,21 @@ def _read_response(message: Message, data: Json, path: str) -> None:
 
     message.model, message.provider = first("model_name", "model"), first("model_provider")
     message.stop_reason = first("finish_reason", "stop_reason")
-    if usage := optional(data, "usage_metadata", path, dict):
-        path = f"{path}.usage_metadata"
-        details = optional(usage, "input_token_details", path, dict) or {}
-        cached, written = counts(details, path, "cache_read", "cache_creation")
-        # OpenAI's counts may be named for a service tier, and Anthropic's writes for how long they last.
-        cached = cached or first_count(details, *(key for key in details if key.endswith("_cache_read")))
-        written = written or sum(
-            first_count(details, key)
-            for key in details
-            if key.startswith("ephemeral_") or key.endswith("_cache_creation")
-        )
-        taken, output = counts(usage, path, "input_tokens", "output_tokens")
-        message.usage = inclusive_usage(taken, output, cached, written)
+    message.usage = usage_in(data, "usage_metadata", _read_usage)
+
+
+def _read_usage(usage: Json, path: str) -> Usage | None:
+    details = optional(usage, "input_token_details", path, dict) or {}
+    cached, written = counts(details, path, "cache_read", "cache_creation")
+    # OpenAI's counts may be named for a service tier, and Anthropic's writes for how long they last.
+    cached = cached or first_count(details, *(key for key in details if key.endswith("_cache_read")))
+    written = written or sum(
+        first_count(details, key)
+        for key in details
+        if key.startswith("ephemeral_") or key.endswith("_cache_creation")
+    )
+    taken, output = counts(usage, path, "input_tokens", "output_tokens")
+    return inclusive_usage(taken, output, cached, written) if usage else None
 
 
 def _write_content(parts: list[Part], as_blocks: bool) -> str | list[Any]:

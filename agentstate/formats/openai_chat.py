@@ -37,6 +37,7 @@ from agentstate.formats._fields import (
     optional,
     read_items,
     read_role,
+    role_name,
     stamp,
 )
 from agentstate.formats._keys import Keys, chat_keys
@@ -107,7 +108,7 @@ def to_request(
 def claims(item: Mapping[str, Any]) -> bool:
     """Whether an item has a sign of this format, apart from its blocks."""
     own = {"choices", "tool_calls", "tool_call_id", "function_call", "reasoning_content"}
-    return not own.isdisjoint(item) or item.get("role") in ("tool", "function")
+    return not own.isdisjoint(item) or role_name(item.get("role")) in ("tool", "function")
 
 
 def claims_block(kind: str) -> bool:

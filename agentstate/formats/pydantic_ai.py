@@ -25,6 +25,7 @@ from agentstate.formats._fields import (
     optional,
     read_items,
     refusal,
+    usage_in,
 )
 from agentstate.records.entries import Message, Role, SessionEntry, State, Usage
 from agentstate.records.parts import File, Image, Part, Text, Thinking, ToolCall, ToolResult
@@ -93,8 +94,7 @@ def _read_message(raw: Json, path: str) -> Message:
         message.model, message.provider, message.stop_reason = (
             optional(raw, key, path, str) for key in ("model_name", "provider_name", "finish_reason")
         )
-        if (usage := optional(raw, "usage", path, dict)) is not None:
-            message.usage = _read_usage(usage, f"{path}.usage")
+        message.usage = usage_in(raw, "usage", _read_usage)
     return _RESIDUE.keep(message, _write_message(message), raw)
 
 

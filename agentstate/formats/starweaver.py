@@ -35,6 +35,7 @@ from agentstate.formats._fields import (
     own_object,
     read_items,
     refusal,
+    usage_in,
 )
 from agentstate.records.base import Record, brief
 from agentstate.records.checkpoints import NEVER_WRITTEN, ResumableState
@@ -276,7 +277,7 @@ def _read_response(raw: Json, items: list[Any], path: str) -> Message:
         [_read_reply_part(part, at, provider) for part, at in objects(items, f"{path}.parts")],
         model=optional(raw, "model_name", path, str),
         provider=provider,
-        usage=_read_usage(usage or {}, f"{path}.usage"),
+        usage=usage_in(raw, "usage", _read_usage),
         stop_reason=optional(raw, "finish_reason", path, str),
     )
     return _RESIDUE.note(message, no_usage=usage is None)

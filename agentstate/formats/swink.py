@@ -14,13 +14,16 @@ from agentstate.formats._content import Residue, dump, encoding, media_type, par
 from agentstate.formats._fields import (
     Json,
     UnsupportedVersion,
+    counts,
     each_of,
     field,
     optional,
     own_object,
     read_time,
     refusal,
+    role_name,
     unsigned,
+    usage_in,
     write_time,
 )
 from agentstate.records.checkpoints import SessionSnapshot
@@ -236,7 +239,7 @@ def decode_checkpoint(data: object) -> SessionSnapshot:
     snapshot = _snapshot(raw, path)
     usage, cost = _read_bill(raw, path)
     snapshot.id, snapshot.turn_count = field(raw, "id", path, str), _number(raw, "turn_count", path)
-    snapshot.usage = UsageTotals(**msgspec.structs.asdict(usage), cost=cost)
+    snapshot.usage = UsageTotals(**msgspec.structs.asdict(usage or Usage()), cost=cost)
     return snapshot
 
 
@@ -401,17 +404,18 @@ def _write_seconds(moment: datetime) -> int:
     return max(0, int(moment.timestamp()))
 
 
-def _read_bill(raw: Json, path: str) -> tuple[Usage, float]:
+def _read_bill(raw: Json, path: str) -> tuple[Usage | None, float]:
     """The `usage` and the total `cost` of a message or a checkpoint."""
-    usage, cost = field(raw, "usage", path, dict), field(raw, "cost", path, dict).get("total")
+    field(raw, "usage", path, dict)
+    cost = field(raw, "cost", path, dict).get("total")
     if not isinstance(cost, int | float) or not abs(cost) < 2**63:
         raise refusal(f"{path}.cost.total", "a number", cost)
-    return Usage(*(_number(usage, key, f"{path}.usage") for key in _COUNTS)), float(cost)
+    return usage_in(raw, "usage", lambda usage, at: Usage(*counts(usage, at, *_COUNTS))), float(cost)
 
 
 def _read_message(raw: Json, path: str) -> Message:
     """The message in checked JSON values."""
-    role = field(raw, "role", path, str)
+    role = role_name(field(raw, "role", path, str))
     if role not in ("user", "assistant", "tool_result"):
         raise refusal(f"{path}.role", "user, assistant or tool_result", role)
     provider = field(raw, "provider", path, str) or None if role == "assistant" else None
