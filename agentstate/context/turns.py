@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from agentstate.context.links import rule_of
 from agentstate.records.base import EPOCH
-from agentstate.records.entries import Message
+from agentstate.records.entries import Message, response_id
 from agentstate.records.parts import Text, ToolCall, ToolResult, UnknownPart
 
 OPENING = "[The conversation starts here.]"
@@ -160,6 +160,8 @@ def responses(said: list[Message], answered: Iterable[int]) -> Iterator[list[Mes
 
 
 def _is_new(before: Message, message: Message, after_calls: bool) -> bool:
+    if (id := response_id(before)) and id == response_id(message):
+        return False
     if before.stop_reason is not None:
         return before.stop_reason not in GO_ON or after_calls
     if _is_responses_item(before) and _is_responses_item(message):

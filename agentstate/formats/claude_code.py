@@ -8,9 +8,9 @@ from typing import Any
 
 from agentstate.errors import FormatError
 from agentstate.formats import anthropic
-from agentstate.formats._content import checked, encoding
-from agentstate.formats._fields import Json, field, read_items, refusal
-from agentstate.records.entries import Custom, Message, SessionEntry
+from agentstate.formats._content import checked, encoding, speaker
+from agentstate.formats._fields import Json, field, read_items, refusal, role_name
+from agentstate.records.entries import Custom, Message, SessionEntry, response_id
 
 __all__ = ["decode", "encode", "line_id"]
 
@@ -28,19 +28,32 @@ def decode(lines: object) -> list[SessionEntry]:
     entries: list[SessionEntry] = []
     billed: dict[str, Message] = {}
     for line, path in read_items(lines, "lines"):
-        is_turn = field(line, "type", path, str) in ("user", "assistant")
-        message = _read_message(line) if is_turn else None
-        if message and message.usage and isinstance(response := line["message"].get("id"), str):
+        field(line, "type", path, str)
+        entries.append(message := decode_line(line))
+        if isinstance(message, Message) and message.usage and (response := response_id(message)):
             # A response takes a line for each block, and each repeats the usage so far.
             if response in billed:
                 billed[response].usage = None
             billed[response] = message
-        entry = message or Custom(_OTHER, line)
-        with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-            if (moment := datetime.fromisoformat(line["timestamp"])).tzinfo:
-                entry.timestamp = moment.astimezone(UTC)
-        entries.append(entry)
     return entries
+
+
+def decode_line(line: Json) -> SessionEntry:
+    """The entry for a checked line."""
+    return _dated(_read_message(line) if line["type"] in ("user", "assistant") else None, line)
+
+
+def as_data(line: Json) -> SessionEntry:
+    """The entry that keeps a line and is no message."""
+    return _dated(None, line)
+
+
+def _dated(message: Message | None, line: Json) -> SessionEntry:
+    entry = message or Custom(_OTHER, line)
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        if (moment := datetime.fromisoformat(line["timestamp"])).tzinfo:
+            entry.timestamp = moment.astimezone(UTC)
+    return entry
 
 
 def encode(entries: Iterable[SessionEntry]) -> list[dict[str, Any]]:
@@ -50,13 +63,19 @@ def encode(entries: Iterable[SessionEntry]) -> list[dict[str, Any]]:
     """
     listed = checked(entries, SessionEntry, "entries")
     with encoding("entries"):
-        return [_line(entry, kept) for entry in listed if (kept := _kept(entry)) is not None]
+        return [deepcopy(line) for entry in listed if (line := line_of(entry)) is not None]
 
 
 def line_id(entry: SessionEntry) -> str | None:
     """Give the `uuid` of the line that `entry` was decoded from, or None if there is none."""
     uuid = (_kept(entry) or {}).get("uuid")
     return uuid if isinstance(uuid, str) and uuid else None
+
+
+def line_of(entry: SessionEntry) -> Json | None:
+    """The line that an entry was decoded from, if any. It shares values with the entry."""
+    kept = _kept(entry)
+    return kept | {"message": _said(entry, kept["message"])} if kept and isinstance(entry, Message) else kept
 
 
 def _kept(entry: SessionEntry) -> Json | None:
@@ -66,18 +85,15 @@ def _kept(entry: SessionEntry) -> Json | None:
     return kept if isinstance(kept, dict) else None
 
 
-def _line(entry: SessionEntry, kept: Json) -> Json:
-    line = deepcopy(kept)
-    if isinstance(entry, Message):
-        written = anthropic.encode([entry])
-        line["message"] |= written[0] if written else {"role": line["type"], "content": []}
-    return line
+def _said(message: Message, rest: Json) -> Json:
+    written = anthropic.encode([message])
+    return rest | (written[0] if written else {"role": speaker(message), "content": []})
 
 
 def _read_message(line: Json) -> Message | None:
     """None for a line that a message could not give back exactly."""
     raw = line.get("message")
-    if not isinstance(raw, dict) or "role" not in raw:
+    if not isinstance(raw, dict) or not raw.keys() >= {"role", "content"}:
         return None
     try:
         (message,) = anthropic.decode([raw])
@@ -85,4 +101,4 @@ def _read_message(line: Json) -> Message | None:
         return None
     rest = {key: value for key, value in raw.items() if key not in ("role", "content")}
     message.extra = (message.extra or {}) | {_FORMAT: line | {"message": rest}}
-    return message if encode([message]) == [line] else None
+    return message if _said(message, rest) == raw | {"role": role_name(raw["role"])} else None

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, cast
 from urllib.parse import quote
@@ -21,6 +20,7 @@ from agentstate import (
 )
 from agentstate.errors import WrongType
 from agentstate.formats import claude_code
+from agentstate.formats._claude_chain import Chain
 from agentstate.integrations import checked_store, requires
 from agentstate.records.base import brief
 
@@ -36,14 +36,6 @@ _MAX_ID_LENGTH = 512
 _REMEMBERED_TRANSCRIPTS = 256
 
 
-@dataclass
-class _Seen:
-    """The uuids among the first `count` entries of a log."""
-
-    count: int = 0
-    uuids: set[str] = field(default_factory=set)
-
-
 class AgentStateTranscripts(sdk.SessionStore):
     """A store for `ClaudeAgentOptions(session_store=...)`. A key has `project_key`, `session_id` and maybe
     `subpath`.
@@ -57,7 +49,7 @@ class AgentStateTranscripts(sdk.SessionStore):
 
     def __init__(self, store: SessionStore) -> None:
         self._store = checked_store(store)
-        self._seen = functools.lru_cache(_REMEMBERED_TRANSCRIPTS)(_nothing_seen)
+        self._chains = functools.lru_cache(_REMEMBERED_TRANSCRIPTS)(_spare_chains)
 
     @staticmethod
     def session_id(key: sdk.SessionKey) -> str:
@@ -91,18 +83,20 @@ class AgentStateTranscripts(sdk.SessionStore):
         id, decoded = self.session_id(key), claude_code.decode(entries)
         while decoded:
             meta, summaries = await self._load(id, _LATEST_SUMMARY)
-            batch = await self._unseen(meta, decoded)
-            if not batch:
-                return
-            if key.get("subpath") is None:
-                batch += _new_summary(key, summaries, batch)
-            try:
-                if meta.sequence:
-                    await self._store.append(id, batch, meta.sequence)
-                else:
-                    await self._store.save(id, self._new_meta(key), batch)
-            except SequenceConflict:
-                continue
+            chain = await self._chain(meta, is_subagent=key.get("subpath") is not None)
+            if fresh := _unseen(chain, decoded):
+                batch = chain.entries(fresh)
+                for state in _new_summary(key, summaries, fresh) if key.get("subpath") is None else ():
+                    batch.append(state)
+                    chain.hear(state)
+                try:
+                    if meta.sequence:
+                        meta = await self._store.append(id, batch, meta.sequence)
+                    else:
+                        meta = await self._store.save(id, self._new_meta(key), batch)
+                except SequenceConflict:
+                    continue
+            self._chains(id, meta.generation, meta.created_at)[:] = [chain]
             return
 
     async def load(self, key: sdk.SessionKey) -> list[sdk.SessionStoreEntry] | None:
@@ -173,25 +167,30 @@ class AgentStateTranscripts(sdk.SessionStore):
         except SessionNotFound:
             return LoadedSession(SessionMeta(id), [])
 
-    async def _unseen(self, meta: SessionMeta, entries: list[SessionEntry]) -> list[SessionEntry]:
-        """Reads only what was stored since this object last looked."""
-        seen = self._seen(meta.id, meta.generation, meta.created_at) if meta.sequence else _Seen()
-        if seen.count < meta.entry_count:
-            options = LoadOptions(after_position=seen.count - 1, before_position=meta.entry_count)
+    async def _chain(self, meta: SessionMeta, *, is_subagent: bool) -> Chain:
+        """The log as of `meta`, for one caller. It reads only what was stored since this object last looked."""
+        spare = self._chains(meta.id, meta.generation, meta.created_at)
+        chain = (
+            spare.pop() if spare and spare[0].count <= meta.entry_count else Chain(is_subagent=is_subagent)
+        )
+        if chain.count < meta.entry_count:
+            options = LoadOptions(after_position=chain.count - 1, before_position=meta.entry_count)
             async for entry in self._store.session(meta.id).iterate(options):
-                if uuid := claude_code.line_id(entry):
-                    seen.uuids.add(uuid)
-            seen.count = meta.entry_count
-        fresh: dict[str | int, SessionEntry] = {}
-        for index, entry in enumerate(entries):
-            if (uuid := claude_code.line_id(entry)) not in seen.uuids:
-                fresh.setdefault(uuid or index, entry)
-        return list(fresh.values())
+                chain.hear(entry)
+        return chain
 
 
-def _nothing_seen(id: str, generation: int, created_at: datetime) -> _Seen:
+def _spare_chains(id: str, generation: int, created_at: datetime) -> list[Chain]:
     """The arguments name one log for as long as it only grows, and so key the cache."""
-    return _Seen()
+    return []
+
+
+def _unseen(chain: Chain, entries: list[SessionEntry]) -> list[SessionEntry]:
+    fresh: dict[str | int, SessionEntry] = {}
+    for index, entry in enumerate(entries):
+        if (uuid := claude_code.line_id(entry)) not in chain.turns:
+            fresh.setdefault(uuid or index, entry)
+    return list(fresh.values())
 
 
 def _new_summary(key: sdk.SessionKey, stored: list[SessionEntry], batch: list[SessionEntry]) -> list[State]:

@@ -140,14 +140,21 @@ def billed(messages: "Iterable[Message]") -> "list[Message]":
     return list({response_of(each) or at: each for at, each in enumerate(reporting)}.values())
 
 
+def response_id(message: "Message") -> str | None:
+    """The id of the response that a message is one of Claude Code's lines of, or is made from."""
+    match message.extra:
+        case {"claude_code": {"message": {"id": str(id)}}} | {"claude_response": str(id)}:
+            return id or None
+    return None
+
+
 def response_of(message: "Message") -> tuple[object, ...] | None:
     """What the messages that report one response's usage have in common, from what their format keeps."""
     if not (message.extra and message.usage):
         return None
+    if response := response_id(message):
+        return (response,)
     match message.extra:
-        # Each block of a response has a line, which repeats the usage so far.
-        case {"claude_code": {"message": {"id": str(id)}}} if id:
-            return (id,)
         # The frameworks store a response again when they edit the history. A chunk has only its own share.
         case {"langchain": {"add": {"data": {"id": str(id)} as fields}}} if "tool_call_chunks" not in fields:
             return id, message.usage.total_tokens
