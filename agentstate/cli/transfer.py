@@ -20,10 +20,14 @@ _BY_SUFFIX: dict[str, ExportFormat] = {".html": "html", ".htm": "html", ".md": "
 
 async def import_files(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="JSON, JSON Lines or SQLite files, or folders.")
+        list[str],
+        typer.Argument(metavar="PATH...", help="JSON, JSON Lines, SQLite or zip files, or folders."),
     ],
     location: StoreOption = None,
     as_json: JsonOption = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Add to a conversation's session what it has gained since.")
+    ] = False,
     threads: Annotated[
         bool,
         typer.Option(
@@ -42,7 +46,7 @@ async def import_files(
             results = [await import_threads(store, path) for path in paths]
         else:
             with output.progress_bar("Importing") as advance:
-                results = await import_paths(store, paths, on_progress=advance)
+                results = await import_paths(store, paths, on_progress=advance, update=update)
     for result in results:
         _print_import(result, problems_only=as_json)
         if not threads and any(session.format == "langgraph" for session in result.sessions):
@@ -60,6 +64,7 @@ async def import_files(
 def _print_import(result: ImportResult, *, problems_only: bool) -> None:
     for session in [] if problems_only else result.sessions:
         verdict = ("imported as ", "green") if session.created else ("already stored as ", "dim")
+        verdict = ("updated ", "green") if session.updated else verdict
         details = f" ({session.format}, {counted(session.message_count, 'message')})"
         output.line(f"{result.file}: ", verdict, (session.id, "bold"), details)
     for note in result.skipped:
@@ -70,10 +75,12 @@ def _print_import(result: ImportResult, *, problems_only: bool) -> None:
 
 def _import_totals(results: list[ImportResult]) -> str:
     created = [session.created for result in results for session in result.sessions]
+    updated = sum(session.updated for result in results for session in result.sessions)
     skipped = sum(len(result.skipped) for result in results)
     failed = sum(bool(result.error) for result in results)
     return (
-        f"{counted(sum(created), 'session')} imported, {created.count(False)} already stored, "
+        f"{counted(sum(created), 'session')} imported, {f'{updated} updated, ' if updated else ''}"
+        f"{created.count(False) - updated} already stored, "
         f"{skipped} skipped, {counted(failed, 'file')} failed"
     )
 

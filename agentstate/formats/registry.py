@@ -55,17 +55,21 @@ FORMATS = {
 }
 
 
+class Unrecognised(FormatError):
+    """Data that is not wholly in one of the known formats."""
+
+
 def decode_any(value: object) -> tuple[str, list[Message]]:
     """The name of the format of `value`, and its messages. With no sign of any, it is `openai_chat`."""
     found = sorted(set(_signs(dumped(value))))
     if len(found) > 1:
-        raise FormatError(f"the data mixes formats: it has signs of {' and '.join(found)}")
+        raise Unrecognised(f"the data mixes formats: it has signs of {' and '.join(found)}")
     name = found[0] if found else "openai_chat"
     try:
         return name, FORMATS[name].decode(value)
     except FormatError as error:
-        verdict = f"looks like {name}" if found else f"is in none of the formats {', '.join(FORMATS)}"
-        raise FormatError(f"the data {verdict}: {error}") from error
+        verdict = f"looks like {name}" if found else "is in none of the formats"
+        raise Unrecognised(f"the data {verdict}: {error}") from error
 
 
 def is_message(value: object) -> bool:

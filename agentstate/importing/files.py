@@ -30,6 +30,7 @@ _ATTEMPTS = 5
 Tables = dict[str, set[str]]
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".db", ".sqlite", ".sqlite3")
 _SIDE_FILES = ("-wal", "-shm", "-journal", ".interrupt.json", ".meta.json", ".lock", ".tmp", ".bak", "~")
+_NO_TRANSCRIPTS = ("sessions-index.json", "tool-results")
 _HEAD_BYTES = 256
 
 
@@ -290,15 +291,25 @@ def _reason_to_skip(path: Path, store: Path | None) -> str | None:
         return "it is hidden"
     if store and (_is_store(str(path), store) or _is_store(str(path).removesuffix("-index"), store)):
         return "it belongs to the store that is imported into"
+    if name in _NO_TRANSCRIPTS:
+        return "Claude Code keeps no conversation there"
     if os.path.isdir(path):
         return "it is a link to a folder" if os.path.islink(path) else None
     if name.endswith(_SIDE_FILES):
         return "it is a side file"
     if not os.path.isfile(path):
         return "it is not a regular file"
+    if _is_empty(path):
+        return "it is empty"
     if name.endswith(_SUFFIXES) or is_database(path) or _may_be_json(path):
         return None
     return "it is neither JSON nor SQLite"
+
+
+def _is_empty(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size < _HEAD_BYTES and not path.read_bytes().strip(b"\xef\xbb\xbf \t\r\n")
+    return False
 
 
 def _may_be_json(path: Path) -> bool:

@@ -22,6 +22,7 @@ from agentstate.records.pause import ModelSnapshot, ToolCallRecord
 from agentstate.records.runs import RunMark, StreamChunk, ToolStep
 from agentstate.runs.journal import Journal
 
+_TITLE_LENGTH = 60
 _START = re.compile(r"[\s\ufeff]*(\[\s*)?(?=\{)")
 
 
@@ -52,6 +53,12 @@ class Reading(NamedTuple):
 def digest_of(value: Any) -> str:
     """A digest of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def as_title(text: str) -> str:
+    """The start of a text, on one line."""
+    title = " ".join(text.split(maxsplit=_TITLE_LENGTH))
+    return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1] + "…"
 
 
 def first_object(text: str, *keys: str) -> Json:

@@ -1,23 +1,27 @@
 """From files to sessions: finds the reader of each file, and stores what it holds once."""
 
+import contextlib
 import inspect
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import anyio.to_thread
 import msgspec
 
-from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict
+from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict, SessionNotFound
 from agentstate.formats._fields import has_methods
 from agentstate.importing.files import (
     candidates,
     path_problem,
 )
-from agentstate.importing.found import Found
+from agentstate.importing.found import Found, Reading, as_title
 from agentstate.importing.readers import NATIVE, read_source
+from agentstate.importing.updates import gained
+from agentstate.log import views
 from agentstate.log.checks import OnProgress, callbacks
 from agentstate.memory.items import restore
 from agentstate.records.base import brief
@@ -26,10 +30,9 @@ from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta, is_
 from agentstate.records.runs import closing_for_copy, copied_mark, open_mark
 from agentstate.stores import SessionStore
 
-_TITLE_LENGTH = 60
 _NAME_LENGTH = 40
 _DIGEST_LENGTH = 16
-_DIGEST = "imported_digest"
+_FILE, _DIGEST, _KEY, _COUNT = (f"imported_{name}" for name in ("from", "digest", "key", "entries"))
 
 
 class ImportedSession(msgspec.Struct, frozen=True):
@@ -40,12 +43,14 @@ class ImportedSession(msgspec.Struct, frozen=True):
         format: The name of the format that was detected.
         message_count: How many messages it has.
         created: False if an earlier import had stored it.
+        updated: Whether this import added to that earlier session.
     """
 
     id: str
     format: str
     message_count: int
     created: bool
+    updated: bool = False
 
 
 class ImportResult(msgspec.Struct, frozen=True):
@@ -64,11 +69,13 @@ class ImportResult(msgspec.Struct, frozen=True):
     error: str | None = None
 
 
-async def import_file(store: SessionStore, path: str | os.PathLike[str]) -> ImportResult:
+async def import_file(
+    store: SessionStore, path: str | os.PathLike[str], *, update: bool = False
+) -> ImportResult:
     """Put each conversation of the file at `path` in `store` as a session, and say what was stored or skipped.
 
     The file is only read, and its format is detected. A conversation is known by its content, so importing
-    again adds nothing.
+    again adds nothing. One that has grown becomes a new session, or with `update`, is added to the earlier one.
 
     Raises:
         InvalidValue: An argument is refused, or the file cannot be read. Nothing was written.
@@ -80,7 +87,8 @@ async def import_file(store: SessionStore, path: str | os.PathLike[str]) -> Impo
     file = _path_text(path)
     if problem := path_problem(file):
         raise InvalidValue(problem)
-    return await _import(store, file, await _imported(store))
+    importer = _Importer(store, await _listing(store), update)
+    return await importer.store(file, await importer.read(file))
 
 
 async def import_paths(
@@ -88,8 +96,9 @@ async def import_paths(
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     on_progress: OnProgress | None = None,
+    update: bool = False,
 ) -> list[ImportResult]:
-    """Import `paths`, one or several files or whole folders, into `store` as `import_file` does.
+    """Import `paths`, one or several files or whole folders, into `store` as `import_file` does with `update`.
 
     Each file gets a result. One that fails has an `error`, and stops no other. `on_progress` is called with
     how many files are done, and of how many.
@@ -105,21 +114,25 @@ async def import_paths(
     given = [_path_text(path) for path in several]
     own = getattr(store, "path", None)
     files = await anyio.to_thread.run_sync(lambda: [each for path in given for each in candidates(path, own)])
-    known = await _imported(store)
-    results: list[ImportResult] = []
-    for file, skipped, error in files:
-        if on_progress:
-            on_progress(len(results), len(files))
-        if skipped or error:
-            results.append(ImportResult([], [skipped] if skipped else [], file, error))
-            continue
-        try:
-            results.append(await _import(store, file, known))
-        except AgentStateError as failure:
-            results.append(ImportResult([], [], file, str(failure)))
+    importer, results = _Importer(store, await _listing(store), update), dict[int, ImportResult]()
+    left, may_wait = [*enumerate(files)], True
+    while left:
+        for number, (file, skipped, error) in left:
+            if on_progress:
+                on_progress(len(results), len(files))
+            try:
+                if skipped or error:
+                    results[number] = ImportResult([], [skipped] if skipped else [], file, error)
+                # A subagent waits for its parent's file.
+                elif not (importer.lacks_parent(reading := await importer.read(file)) and may_wait):
+                    results[number] = await importer.store(file, reading)
+            except AgentStateError as failure:
+                results[number] = ImportResult([], [], file, str(failure))
+        waiting = [each for each in left if each[0] not in results]
+        left, may_wait = waiting, len(waiting) < len(left)
     if on_progress:
         on_progress(len(files), len(files))
-    return results
+    return [results[number] for number in range(len(files))]
 
 
 def _path_text(path: object) -> str:
@@ -128,54 +141,109 @@ def _path_text(path: object) -> str:
     return text
 
 
-async def _imported(store: SessionStore) -> dict[str, str]:
-    """The id that each digest was stored under. A fork inherits the digest, but is not the import."""
+async def _listing(store: SessionStore) -> list[SessionMeta]:
     listing = store.list(on_error=lambda error: None) if has_methods(store, "list", "save") else None
     if not inspect.isawaitable(listing):  # A sync store has the methods too.
         raise InvalidValue(f"store must be a SessionStore, not {brief(store)}")
-    metas = await listing
-    return {
-        str(meta.metadata[_DIGEST]): meta.id
-        for meta in sorted(metas, key=lambda meta: meta.parent_position is None)
-        if _DIGEST in meta.metadata
-    }
+    return await listing
 
 
-async def _import(store: SessionStore, file: str, known: dict[str, str]) -> ImportResult:
-    source = Path(file)
-    is_encrypted = has_methods(store, "capabilities") and (await store.capabilities()).is_encrypted
-    reading = await anyio.to_thread.run_sync(read_source, source, is_encrypted)
-    seen = Counter[str]()
-    ids: dict[str, str] = {}  # What each of the source's own ids became.
-    sessions = []
-    for found in reading.sessions:
-        digest = found.digest[:_DIGEST_LENGTH]
-        seen[digest] += 1  # A file may hold the same conversation more than once.
-        digest += f"-{seen[digest]}" if seen[digest] > 1 else ""
-        messages = [entry for entry in found.entries if isinstance(entry, Message)]
-        meta = _meta_for(found, messages, source, digest, ids)
-        created = False
-        if digest not in known:
-            known[digest], created = await _save(store, found, meta, source, digest)
-        ids[meta.id] = known[digest]
-        sessions.append(ImportedSession(known[digest], found.format, len(messages), created))
-    return ImportResult(sessions, reading.skipped, file)
+class _Importer:
+    """Stores conversations, knowing those that are there already by their digests and by their names.
+
+    A conversation's name outlasts its growth. It is its program's own id for it, or else its file and title.
+    """
+
+    def __init__(self, store: SessionStore, metas: list[SessionMeta], update: bool) -> None:
+        self._store, self._update = store, update
+        self._ids: dict[str, str] = {}
+        self._named: dict[object, list[str]] = defaultdict(list)  # The longest last.
+        # A fork inherits the metadata, but is not the import.
+        for meta in sorted(metas, key=lambda meta: (meta.parent_position is None, meta.entry_count)):
+            if _DIGEST in meta.metadata:
+                self._ids[str(meta.metadata[_DIGEST])] = meta.id
+                self._named[_name(meta)] += [meta.id] if meta.parent_position is None else []
+
+    async def read(self, file: str) -> Reading:
+        store = self._store
+        is_encrypted = has_methods(store, "capabilities") and (await store.capabilities()).is_encrypted
+        return await anyio.to_thread.run_sync(read_source, Path(file), is_encrypted)
+
+    def lacks_parent(self, reading: Reading) -> bool:
+        return any(found.parent_key and not self._parent(found) for found in reading.sessions[:1])
+
+    def _parent(self, found: Found) -> str | None:
+        return next(reversed(self._named.get(_key(found, found.parent_key), [])), None)
+
+    async def store(self, file: str, reading: Reading) -> ImportResult:
+        source, seen, result = Path(file), Counter[str](), ImportResult([], [*reading.skipped], file)
+        ids: dict[str, str] = {}  # What each of the source's own ids became.
+        taken: set[str] = set()
+        for found in reading.sessions:
+            digest = found.digest[:_DIGEST_LENGTH]
+            seen[digest] += 1  # A file may hold the same conversation more than once.
+            digest += f"-{seen[digest]}" if seen[digest] > 1 else ""
+            meta = _meta_for(found, source, digest)
+            meta.parent_id = self._parent(found) or (
+                meta.parent_id and ids.get(meta.parent_id, meta.parent_id)
+            )
+            id, created, updated = self._ids.get(digest), False, False
+            if id is None and self._update and found.format != NATIVE:
+                names = dict.fromkeys([_name(meta), (source.name, meta.title)])  # 0.1.0 kept no program's id.
+                earlier = [
+                    each for name in names for each in reversed(self._named[name]) if each not in taken
+                ]
+                id, updated = await self._add_to(earlier, found, meta)
+                if id is None and earlier and found.key:
+                    result.skipped.append(
+                        f"{earlier[0]} is not updated, since its last turns are not the file's"
+                    )
+            if id is None:
+                id, created = await _save(self._store, found, meta, source, digest)
+                self._named[_name(meta)].append(id)
+            self._ids[digest] = ids[meta.id] = id
+            taken.add(id)
+            count = sum(isinstance(entry, Message) for entry in found.entries)
+            result.sessions.append(ImportedSession(id, found.format, count, created, updated))
+        return result
+
+    async def _add_to(self, ids: list[str], found: Found, meta: SessionMeta) -> tuple[str | None, bool]:
+        """The first of some sessions that a conversation is a later state of, and whether it has gained anything."""
+        for id in ids:
+            with contextlib.suppress(SessionNotFound):
+                before, stored = await self._store.load(id)
+                count = before.metadata.get(_COUNT)
+                imported = count if isinstance(count, int) else 0
+                added = await views.off_loop(len(stored), partial(gained, stored, found.entries, imported))
+                if added:
+                    after = await self._store.append(id, added, before.sequence)
+                    origin = {key: meta.metadata[key] for key in (_DIGEST, _KEY) if key in meta.metadata}
+                    await self._store.update(
+                        id, metadata=origin | ({_COUNT: after.entry_count} if found.key else {})
+                    )
+                if added is not None:
+                    return id, bool(added)
+        return None, False
 
 
-def _meta_for(
-    found: Found, messages: list[Message], source: Path, digest: str, ids: dict[str, str]
-) -> SessionMeta:
+def _key(found: Found, key: str | None) -> str | None:
+    return key and f"{found.format}:{key}"
+
+
+def _name(meta: SessionMeta) -> object:
+    key = meta.metadata.get(_KEY)
+    return str(key) if key else (str(meta.metadata.get(_FILE)), meta.title)
+
+
+def _meta_for(found: Found, source: Path, digest: str) -> SessionMeta:
     meta = found.meta or SessionMeta("")
     if found.format == NATIVE:  # It comes back as it was.
         return msgspec.structs.replace(meta, sequence=0)
-    origin = {"imported_from": source.name, "imported_format": found.format, _DIGEST: digest}
-    return msgspec.structs.replace(
-        meta,
-        title=meta.title or _title(messages),
-        metadata=meta.metadata | origin,
-        parent_id=meta.parent_id and ids.get(meta.parent_id, meta.parent_id),
-        sequence=0,
-    )
+    origin: dict[str, object] = {_FILE: source.name, "imported_format": found.format, _DIGEST: digest}
+    origin |= {_KEY: _key(found, found.key), _COUNT: len(found.entries)} if found.key else {}
+    said = (each.text for each in found.entries if isinstance(each, Message) and each.role == "user")
+    title = meta.title or as_title(next(filter(None, said), ""))
+    return msgspec.structs.replace(meta, title=title, metadata=meta.metadata | origin, sequence=0)
 
 
 async def _save(
@@ -216,10 +284,3 @@ async def _create(store: SessionStore, id: str, meta: SessionMeta, entries: list
     except SequenceConflict:
         return False
     return True
-
-
-def _title(messages: list[Message]) -> str:
-    """The start of the first thing that the user said."""
-    said = next((message.text for message in messages if message.role == "user" and message.text), "")
-    title = " ".join(said.split(maxsplit=_TITLE_LENGTH))
-    return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1] + "…"

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats import native
-from agentstate.importing import gestura, langgraph, openai_agents, starweaver, swink
+from agentstate.formats.registry import FORMATS, Unrecognised
+from agentstate.importing import claude_code, gestura, langgraph, openai_agents, starweaver, swink
+from agentstate.importing.evidence import what_is_seen
 from agentstate.importing.files import (
     Document,
     is_database,
@@ -16,11 +18,14 @@ from agentstate.importing.files import (
     table_columns,
 )
 from agentstate.importing.found import Found, Reading, digest_of
-from agentstate.importing.transcripts import find_transcripts, read_claude_code
+from agentstate.importing.transcripts import find_transcripts
 from agentstate.records.codec import encode_entry
 
 NATIVE = "agentstate"
 _PROGRAMS: dict[str, Callable[[list[Document]], Reading | None]] = {}  # By the name that an error gives.
+
+
+_OTHERS = ("Claude Code", "the OpenAI Agents SDK", "LangGraph", "Swink", "Starweaver", "Gestura", NATIVE)
 
 
 def read_source(path: Path, in_memory: bool) -> Reading:
@@ -46,14 +51,20 @@ def _read_text(path: Path) -> Reading:
             raise
         return reading
     # These see the text before it is parsed as strict JSON. Each gives None for one that is not its own.
-    for read in (_read_native, partial(swink.read, path), starweaver.read, gestura.read, read_claude_code):
+    for read in (_read_native, partial(swink.read, path), starweaver.read, gestura.read, claude_code.read):
         if (reading := read(text)) is not None:
             return reading
     documents, cut = parse_documents(text)
     if documents and all(openai_agents.is_run_state(document.value) for document in documents):
         return Reading([openai_agents.read_run_state(document.value) for document in documents], cut)
     readings = (read(documents) for read in _PROGRAMS.values())
-    sessions, skipped = next(filter(None, readings), None) or find_transcripts(documents)
+    try:
+        sessions, skipped = next(filter(None, readings), None) or find_transcripts(documents)
+    except Unrecognised as error:
+        raise FormatError(
+            f"{error}. It has {what_is_seen([each.value for each in documents])}. The formats are messages as "
+            f"{', '.join(FORMATS)}, and the files of {', '.join([*_PROGRAMS, *_OTHERS])}"
+        ) from error
     return Reading(sessions, skipped + cut)
 
 

@@ -1,20 +1,17 @@
-"""Transcripts: the conversations that JSON values hold in a registered format, and Claude Code's files."""
+"""Transcripts: the conversations that JSON values hold in a registered format."""
 
-import contextlib
-import json
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from agentstate.errors import FormatError, InvalidValue
-from agentstate.formats import claude_code, pydantic_ai
+from agentstate.formats import pydantic_ai
 from agentstate.formats.registry import FORMATS, decode_any, is_message
-from agentstate.importing.files import Document, parse_documents
+from agentstate.importing import evidence
+from agentstate.importing.files import Document
 from agentstate.importing.found import Found, Reading, as_paused_run, digest_of
 from agentstate.records.base import brief
 from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Custom, Message, SessionEntry
-from agentstate.records.meta import SessionMeta
 
 _HISTORY_KEYS = {  # Each with the keys that its system prompt may be under.
     "messages": ("system",),
@@ -22,9 +19,6 @@ _HISTORY_KEYS = {  # Each with the keys that its system prompt may be under.
     "contents": ("system_instruction", "systemInstruction", "config"),
 }
 _RESPONSE_KEYS = {"choices", "output"}
-_MARKS = frozenset({"parentUuid", "leafUuid", "sessionId", "isSidechain"})
-_MARK = re.compile("|".join(f'"{mark}"' for mark in sorted(_MARKS)))
-_TITLES = ("customTitle", "aiTitle", "summary")
 
 
 def find_transcripts(documents: list[Document]) -> Reading:
@@ -35,27 +29,33 @@ def find_transcripts(documents: list[Document]) -> Reading:
     if len(values) == 1:
         (value,) = values
         if isinstance(value, list) and _are_conversations(value):
-            return _each((each, f"item {number}") for number, each in enumerate(value, 1))
-        return Reading([_decode(value)], [])
+            return _each([(each, f"item {number}") for number, each in enumerate(value, 1)])
+        return _decode(value)
     if _are_conversations(values):
-        return _each((value, f"line {line}") for value, line in documents)
+        return _each([(value, f"line {line}") for value, line in documents])
     try:
-        return Reading([_decode(values)], [])
+        return _decode(values)
     except FormatError as error:
-        raise FormatError(_with_line(str(error), documents)) from error
+        raise type(error)(_with_line(str(error), documents)) from error
 
 
-def _each(values: Iterable[tuple[Any, str]]) -> Reading:
+def _each(values: list[tuple[Any, str]]) -> Reading:
     """Conversations stand alone, so a bad one is skipped, unless there is no good one."""
-    reading = Reading([], [])
+    whole, notes, failures = Reading([], []), dict[str, None](), []
     for value, place in values:
         try:
-            reading.sessions.append(_decode(value))
+            reading = _decode(value)
         except FormatError as error:
-            reading.skipped.append(f"{place}: {error}")
-    if not reading.sessions:
-        raise FormatError(reading.skipped[0])
-    return reading
+            failures.append(type(error)(f"{place}: {error}"))
+        else:
+            whole.sessions.extend(reading.sessions)
+            notes |= dict.fromkeys(reading.skipped)
+    if not whole.sessions:
+        raise failures[0]
+    held = sum(isinstance(value, list) or bool(_history_keys(value)) for value, _ in values)
+    lengths = [sum(isinstance(each, Message) for each in found.entries) for found in whole.sessions]
+    evidence.check_records([value for value, _ in values], held, lengths)
+    return Reading(whole.sessions, [*map(str, failures), *notes])
 
 
 def _with_line(problem: str, documents: list[Document]) -> str:
@@ -86,7 +86,7 @@ def _are_conversations(values: list[Any]) -> bool:
     )
 
 
-def _decode(value: Any) -> Found:
+def _decode(value: Any) -> Reading:
     keys = _history_keys(value)
     if len(keys) > 1:
         raise FormatError(f"it has messages under {' and '.join(map(brief, keys))}; keep one of them")
@@ -97,10 +97,12 @@ def _decode(value: Any) -> Found:
         system = next((each for each in _HISTORY_KEYS[name] if each in value), _HISTORY_KEYS[name][0])
         history = {name: value[key], system: value.get(system)}
         rest = {other: item for other, item in value.items() if other not in (key, system)}
+    notes = evidence.check_record(value[keys[0]], rest) if keys else []
     format, messages = decode_any(history)
     has_system = FORMATS[format].claims_block or format == "bedrock"
     if not messages:
         raise FormatError("it holds no messages")
+    evidence.check_messages(messages)
     if keys and system in value and (system == "config" or (system == "system" and not has_system)):
         rest[system] = value[system]  # Only providers have a system prompt outside their messages.
     entries: list[SessionEntry] = [*messages]
@@ -112,7 +114,7 @@ def _decode(value: Any) -> Found:
             raise FormatError(str(error)) from error
     if format == "pydantic_ai" and keys == ["messages"] and "conversation_id" in value:
         entries = _conversation(value)
-    return Found(format, entries, digest_of(value))
+    return Reading([Found(format, entries, digest_of(value))], notes)
 
 
 def _conversation(value: dict[str, Any]) -> list[SessionEntry]:
@@ -128,54 +130,3 @@ def _conversation(value: dict[str, Any]) -> list[SessionEntry]:
 def _call_ids(calls: object) -> list[str]:
     listed = calls if isinstance(calls, list) else []
     return [str(call.get("tool_call_id")) for call in listed if isinstance(call, dict)]
-
-
-def read_claude_code(text: str) -> Reading | None:
-    """One session with an entry for each line. As in Claude Code itself, a damaged line is passed over."""
-    if not _MARK.search(text):
-        return None
-    try:
-        documents, skipped = parse_documents(text)
-    except FormatError:
-        documents, skipped = _line_by_line(text)
-    if len(documents) == 1 and isinstance(documents[0].value, list):  # As `jq --slurp` saves it.
-        documents = [Document(value, documents[0].line) for value in documents[0].value]
-    if not any(_is_line(value) for value, _ in documents):
-        return None
-    lines = []
-    for value, number in documents:
-        try:
-            (entry,) = claude_code.decode([value])
-        except FormatError as error:
-            skipped.append(f"line {number}: {str(error).replace('data[0]', 'the line', 1)}")
-        else:
-            lines.append(value)
-            if value["type"] in ("user", "assistant") and not isinstance(entry, Message):
-                skipped.append(f"line {number}: its message cannot be read, so it is kept as a Custom entry")
-    entries = claude_code.decode(lines)
-    meta = SessionMeta("", _title(lines))
-    if times := [entry.timestamp for entry in entries if isinstance(entry, Message)]:
-        meta.created_at, meta.updated_at = min(times), max(times)
-    return Reading([Found("claude_code", entries, digest_of(lines), meta)] if lines else [], skipped)
-
-
-def _is_line(value: Any) -> bool:
-    if not isinstance(value, dict) or "type" not in value or value.keys() & {"role", "data"}:
-        return False
-    return bool(value.keys() & _MARKS)
-
-
-def _line_by_line(text: str) -> tuple[list[Document], list[str]]:
-    documents, skipped = [], []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip(" \t\ufeff\x1a"):
-            with contextlib.suppress(ValueError, RecursionError):
-                documents.append(Document(json.loads(line), number))
-                continue
-            skipped.append(f"line {number}: not valid JSON, and was skipped")
-    return documents, skipped
-
-
-def _title(lines: list[dict[str, Any]]) -> str:
-    titles = (line.get(key) for key in _TITLES for line in reversed(lines))
-    return next((title for title in titles if isinstance(title, str)), "")
