@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentstate.errors import FormatError, InvalidValue
+from agentstate.importing import archives
 from agentstate.records.base import brief
 
 MAX_FILE_BYTES = 1 << 30
@@ -21,7 +22,7 @@ _SIGNATURE = b"SQLite format 3\0"
 _NOT_TEXT = {
     _SIGNATURE: "an SQLite database",
     b"\x1f\x8b": "a gzip archive",
-    b"PK\x03\x04": "a zip archive",
+    archives.SIGNATURE: "a zip archive",
 }
 # Files that were joined with `cat` keep each one's byte order mark; DOS tools end a file with Ctrl-Z.
 _VALUE_START = re.compile(r"[^\s\ufeff\x1a]")
@@ -36,7 +37,11 @@ _HEAD_BYTES = 256
 
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or UTF-32, with no byte order mark and with LF line ends."""
-    data = read_bytes(path)
+    return decode_text(read_bytes(path))
+
+
+def decode_text(data: bytes) -> str:
+    """Like `read_text`, for a file's content."""
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise FormatError(f"it is {kind}, not JSON or JSON Lines")
@@ -151,11 +156,16 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def is_database(path: Path) -> bool:
-    """Whether this is an SQLite file. A pipe is not read, since that would use it up."""
+    """Whether this is an SQLite file."""
+    return starts_with(path, _SIGNATURE)
+
+
+def starts_with(path: Path, signature: bytes) -> bool:
+    """Whether a file starts with these bytes. A pipe is not read, since that would use it up."""
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(len(_SIGNATURE)) == _SIGNATURE
+                return file.read(len(signature)) == signature
     return False
 
 
@@ -301,7 +311,9 @@ def _reason_to_skip(path: Path, store: Path | None) -> str | None:
         return "it is not a regular file"
     if _is_empty(path):
         return "it is empty"
-    if name.endswith(_SUFFIXES) or is_database(path) or _may_be_json(path):
+    if archives.is_companion(path):
+        return "it is about an export's account, and holds no conversation"
+    if name.endswith(_SUFFIXES) or is_database(path) or _may_be_json(path) or archives.is_export(path):
         return None
     return "it is neither JSON nor SQLite"
 

@@ -7,22 +7,43 @@ from pathlib import Path
 from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats import native
 from agentstate.formats.registry import FORMATS, Unrecognised
-from agentstate.importing import claude_code, gestura, langgraph, openai_agents, starweaver, swink
+from agentstate.importing import (
+    archives,
+    chatgpt,
+    claude_ai,
+    claude_code,
+    gestura,
+    langgraph,
+    openai_agents,
+    sharegpt,
+    starweaver,
+    swink,
+    vercel,
+)
 from agentstate.importing.evidence import what_is_seen
 from agentstate.importing.files import (
+    MAX_FILE_BYTES,
     Document,
+    decode_text,
     is_database,
     parse_documents,
     read_text,
     snapshot,
+    starts_with,
     table_columns,
 )
 from agentstate.importing.found import Found, Reading, digest_of
 from agentstate.importing.transcripts import find_transcripts
+from agentstate.records.base import brief
 from agentstate.records.codec import encode_entry
 
 NATIVE = "agentstate"
-_PROGRAMS: dict[str, Callable[[list[Document]], Reading | None]] = {}  # By the name that an error gives.
+_PROGRAMS: dict[str, Callable[[list[Document]], Reading | None]] = {  # By the name that an error gives.
+    "ChatGPT": chatgpt.read,
+    "Claude.ai": claude_ai.read,
+    "ShareGPT": sharegpt.read,
+    "Vercel AI SDK": vercel.read,
+}
 
 
 _OTHERS = ("Claude Code", "the OpenAI Agents SDK", "LangGraph", "Swink", "Starweaver", "Gestura", NATIVE)
@@ -43,7 +64,23 @@ def read_source(path: Path, in_memory: bool) -> Reading:
     return reading
 
 
+def _read_archive(path: Path) -> Reading:
+    documents, cut = [], []
+    for name, data in archives.members(path, MAX_FILE_BYTES):
+        try:
+            values, notes = parse_documents(decode_text(data))
+        except FormatError as error:
+            raise FormatError(f"{brief(name)}: {error}") from error
+        documents += values
+        cut += [f"{brief(name)}: {note}" for note in notes]
+    if (reading := chatgpt.read(documents) or claude_ai.read(documents)) is None:
+        raise FormatError("it is a zip archive with no conversations of ChatGPT or Claude.ai; unzip it")
+    return Reading(reading.sessions, reading.skipped + cut)
+
+
 def _read_text(path: Path) -> Reading:
+    if starts_with(path, archives.SIGNATURE):
+        return _read_archive(path)
     try:
         text = read_text(path)
     except FormatError:
