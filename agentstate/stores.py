@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from urllib.parse import unquote
 
 from anyio import CancelScope, to_thread
 from msgspec import UNSET, UnsetType
@@ -100,6 +101,7 @@ class SessionStore(ABC):
     """
 
     _searcher: "Searcher | None" = None
+    _location: str | None = None  # What `--store` takes for it, if that is known and holds no password.
     _database: tuple[str, str | None] = (
         "custom",
         None,
@@ -772,6 +774,7 @@ class JsonlSessionStore(_CheckedStore):
 
         self.path: Path = self.default_dir() if path is None else _path_of(path)
         self._database = "jsonl", self.path.name
+        self._location = str(self.path)
         super().__init__(
             BackendLog(
                 JsonlBackend(self.path, fsync=fsync, timeout=timeout, encrypted=encryption_key is not None),
@@ -821,6 +824,7 @@ class SqliteSessionStore(_CheckedStore):
         checks.seconds(timeout, "timeout")
         self.path: Path = _path_of(path)
         self._database = "sqlite", self.path.name
+        self._location = str(self.path) if self.path.suffix.lower() in _SQLITE_SUFFIXES else None
         from agentstate.backends.sqlite.backend import SqliteBackend
 
         backend = SqliteBackend(
@@ -875,6 +879,8 @@ class PostgresSessionStore(_CheckedStore):
         from agentstate.backends.postgres.backend import PostgresBackend
 
         self._database = "postgresql", settings.schema
+        has_secret = settings.password or "password" in unquote(url).lower()
+        self._location = None if has_secret or schema is not None or prefix is not None else url
         self._postgres = PostgresBackend(settings, encrypted=encryption_key is not None)
         super().__init__(BackendLog(self._postgres, migrator, redactor, encryption_key))
 

@@ -1,7 +1,6 @@
 """`agentstate pending`, and the commands that decide on what it lists."""
 
 import json
-import shlex
 from typing import Annotated, Any
 
 import msgspec
@@ -21,18 +20,13 @@ from agentstate.cli.options import (
     existing_store,
     resolve_id,
 )
+from agentstate.runs import report
 
 CallArgument = Annotated[
     str | None,
     typer.Argument(metavar="[CALL]", help="The call's id or key. Needless if only one is waiting."),
 ]
 ByOption = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided, for the record.")]
-
-_COMMANDS = {
-    "needs_approval": "approve",
-    "needs_answer": "answer --result TEXT",
-    "unknown": "settle --result TEXT",
-}
 
 
 async def pending(
@@ -51,7 +45,7 @@ async def pending(
                 call.tool_call_id,
                 call.status,
                 output.when(call.since) if call.since else "",
-                _command(call),
+                report.decisions(store, call)[0],
                 _shown(call),
             ]
             for call in calls
@@ -60,13 +54,6 @@ async def pending(
     elif not errors:
         output.line("Nothing is waiting.", stderr=True)
     output.fail_with(errors)
-
-
-def _command(call: PendingToolCall) -> str:
-    """What to run for a call. It names the key, which can never mean another call."""
-    names = [call.session_id or "", call.idempotency_key or ""]
-    guard = ["--"] if names[0].startswith("-") else []
-    return f"agentstate {_COMMANDS[call.status]} {shlex.join(guard + names)}"
 
 
 async def approve(

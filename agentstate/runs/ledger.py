@@ -181,6 +181,12 @@ class Ledger:
                 "wait for it, or take over with force=True"
             )
 
+    def is_imported(self) -> bool:
+        """Whether nobody has run the open run, or sent to it, since it came from another store or program."""
+        journal = self.open_run()
+        # An exact import has no mark of its own, but no run that was made here is paused by its first write.
+        return journal.is_imported or (self.meta.sequence == 1 and journal.mark.event == "paused")
+
     def is_held_by_first_release(self) -> bool:
         return bool(self.journal and leases.is_from_first_release(self.journal.mark.holder))
 

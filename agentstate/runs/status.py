@@ -15,7 +15,7 @@ from agentstate.records.base import now_utc
 from agentstate.records.entries import Message
 from agentstate.records.meta import SessionMeta
 from agentstate.records.pause import PausedExecutionState, PendingToolCall, RunStatus, RunSummary
-from agentstate.runs.journal import WAITING, Journal
+from agentstate.runs.journal import WAITING, Call, Journal
 from agentstate.runs.ledger import Ledger, last_mark
 
 _HEAD = 16  # How far into the log a system prompt is looked for, when the history does not reach back to it.
@@ -64,7 +64,9 @@ async def of_ledger(ledger: Ledger, dead: str | None = None) -> Standing:
         blocked = [
             c for c in journal.open_calls if c.waits and (c.status() != "unknown" or c.pauses_if_unknown)
         ]
-        return Standing(ledger.meta, "waiting", blocked[0].since) if blocked and not journal.cancel else ready
+        if not blocked or journal.cancel:
+            return ready
+        return Standing(ledger.meta, "waiting", blocked[0].since, reason=_waited_for(journal))
     chose_to_wait = mark.event in ("paused", "copied") and mark.reason in (None, WAITING)
     if not chose_to_wait or journal.cancel or journal.decided or journal.to_skip:
         return ready
@@ -130,26 +132,29 @@ async def _read_open(
     checks.report(errors, on_error)
 
 
+async def open_calls(ledger: Ledger) -> dict[Call, PendingToolCall]:
+    """The calls that may still get a result: not those that a cancellation or an interrupt is about to skip."""
+    if not (ledger.journal and ledger.journal.open_calls):
+        return {}
+    live = await ledger.is_live()
+    journal = ledger.journal
+    calls = (
+        [c for c in journal.open_calls if c not in journal.to_skip] if journal and not journal.cancel else []
+    )
+    running = await ledger.running()
+    return {
+        c: c.as_pending(ledger.id, live=c.key in running if c.announcement else live)
+        for c in calls
+        if not c.result
+    }
+
+
 async def pending(log: SessionLog, owner: str | None, on_error: OnError | None) -> list[PendingToolCall]:
     """The calls that wait for a person, in all sessions, the longest wait first."""
     found: list[PendingToolCall] = []
 
     async def read(id: str) -> None:
-        ledger = await Ledger.glance(log, id)
-        if ledger.journal and ledger.journal.open_calls:
-            live = await ledger.is_live()
-            journal = ledger.journal
-            calls = (
-                [c for c in journal.open_calls if c not in journal.to_skip]
-                if journal and not journal.cancel
-                else []
-            )
-            running = await ledger.running()
-            found.extend(
-                c.as_pending(id, live=c.key in running if c.announcement else live)
-                for c in calls
-                if not c.result
-            )
+        found.extend((await open_calls(await Ledger.glance(log, id))).values())
 
     await _read_open(log, owner, on_error, read)
     return sorted((call for call in found if call.waits_for_person), key=lambda call: call.since or NO_TIME)

@@ -82,11 +82,6 @@ def _deaths(journal: Journal) -> int:
     return journal.deaths + (journal.mark.holder is not None)
 
 
-def _is_imported(ledger: Ledger, journal: Journal) -> bool:
-    """An exact import has no mark of its own, but no run that was made here is paused by its first write."""
-    return journal.is_imported or (ledger.meta.sequence == 1 and journal.mark.event == "paused")
-
-
 class Worker:
     """One call of `work`."""
 
@@ -158,7 +153,7 @@ class Worker:
         if journal.cancel:
             await decisions.finish_cancel(ledger)
             self._changes.notify([id])
-        elif _is_imported(ledger, journal) and "imported" not in self._settings.include:
+        elif ledger.is_imported() and "imported" not in self._settings.include:
             return
         elif (failures := journal.errors + _deaths(journal)) >= self._settings.max_attempts:
             reason = f"{standing.reason}, at attempt {failures}"
