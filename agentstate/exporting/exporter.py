@@ -6,10 +6,10 @@ import json
 import os
 import secrets
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from anyio.to_thread import run_sync
 from msgspec import UNSET, UnsetType
@@ -20,6 +20,8 @@ from agentstate.context.langgraph import load_conversation
 from agentstate.context.source import live_messages
 from agentstate.errors import AgentStateError, InvalidValue, SessionNotFound
 from agentstate.exporting import html, markdown
+from agentstate.exporting.call_ids import CallIds
+from agentstate.exporting.digests import Digests
 from agentstate.formats import native, starweaver, swink
 from agentstate.formats._fields import has_methods
 from agentstate.formats.registry import FORMATS
@@ -74,14 +76,13 @@ async def _native(session: Session, meta: SessionMeta) -> AsyncIterator[str]:
         yield native.entry_line(entry)
 
 
-async def _message_list(
-    encode: Callable[[Iterable[Message]], list[dict[str, Any]]], session: Session, meta: SessionMeta
-) -> AsyncIterator[str]:
+async def _message_list(format: str, session: Session, meta: SessionMeta) -> AsyncIterator[str]:
+    encode, ids = FORMATS[format].encode, CallIds(format)
     yield "["
     separator = "\n"
     async for entry in _live(session, meta):
         if entry.entry_type == "message":
-            for item in encode(views.readable(LoadedSession(meta, [entry]), Message)):
+            for item in encode(map(ids.applied, views.readable(LoadedSession(meta, [entry]), Message))):
                 yield separator + json_text.dumps(item).decode()
                 separator = ",\n"
     yield "\n]\n"
@@ -124,10 +125,7 @@ class _Writer(NamedTuple):
 
 def _writers() -> dict[str, _Writer]:
     """Each registered message format, between those that hold more than messages."""
-    lists = {
-        name: _Writer(".json", functools.partial(_message_list, each.encode))
-        for name, each in FORMATS.items()
-    }
+    lists = {name: _Writer(".json", functools.partial(_message_list, name)) for name in FORMATS}
     return {
         "agentstate": _Writer(".jsonl", _native),
         **lists,
@@ -227,10 +225,15 @@ async def export_folder(
     with disk.translating("create", folder):
         await run_sync(disk.make_folder, os.path.abspath(folder))
     pages: list[tuple[SessionMeta, str]] = []
+    digests = Digests()
     for done, id in enumerate(ids, 1):
         session, name = store.session(id), file_stem(id) + suffix
         name = name if name != _INDEX else "index~.html"
-        text = html.session_page(session, index=_INDEX) if format == "html" else export_text(session, format)
+        text = (
+            html.session_page(session, index=_INDEX, digests=digests)
+            if format == "html"
+            else export_text(session, format)
+        )
         try:
             meta = await _existing_meta(session)
             await _write(folder / name, text, overwrite)
@@ -241,7 +244,7 @@ async def export_folder(
             on_progress(done, len(ids))
     written = [folder / name for _, name in pages]
     if format == "html":
-        written.append(await _write(folder / _INDEX, _once(html.index_page(pages)), overwrite))
+        written.append(await _write(folder / _INDEX, _once(html.index_page(pages, digests)), overwrite))
     return written
 
 

@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
@@ -13,6 +14,7 @@ from urllib.parse import quote
 import jinja2
 import msgspec
 
+from agentstate.exporting.digests import Digest, Digests
 from agentstate.exporting.outline import (
     Outline,
     ToolUse,
@@ -20,13 +22,16 @@ from agentstate.exporting.outline import (
     as_json,
     describe,
     session_facts,
+    unquoted,
     visible,
     when,
 )
+from agentstate.log.views import position_of
 from agentstate.records.base import counted
-from agentstate.records.json_text import well_formed
+from agentstate.records.json_text import fields, well_formed
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import Media, ToolResult
+from agentstate.runs import report as reports
 from agentstate.session import Session
 
 _RASTER = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[a-z0-9+/=\r\n]+", re.IGNORECASE | re.ASCII)
@@ -37,21 +42,40 @@ _STYLED = re.compile(  # Each match has one named group. The rest of it is Markd
 )
 _LONG_TEXT = 200_000  # Past this, styling and indenting cost more memory than they give pleasure.
 _PREVIEW = 160
+_BY_URGENCY = ("waiting", "failed", "ready", "live", "idle")
 
 
-async def session_page(session: Session, *, index: str | None = None) -> AsyncIterator[str]:
-    """A session's page, piece by piece. `index` is the relative path of a page to link back to."""
-    meta = await session.meta()
-    page, outline = _macros("session.html"), Outline(session, meta)
-    yield visible(str(page.top(meta, index)))
+async def session_page(
+    session: Session, *, index: str | None = None, digests: Digests | None = None
+) -> AsyncIterator[str]:
+    """A session's page, piece by piece. `index` is the relative path of a page that will list the `digests`."""
+    meta, report = await session.meta(), await reports.of(session._log, session.id)
+    digest = Digest(report)
+    page, outline = _macros("session.html"), Outline(session, meta, report, digest if digests else None)
+    yield visible(str(page.top(meta, index, report)))
+    branch: list[int] = []  # The positions of the rewound items in a row, which share one fold.
     async for item in outline.items():
+        if "rewound" in item.marks:
+            yield "" if branch else str(page.branch_top())
+            branch[1:] = [position_of(item.message if isinstance(item, Turn) else item.entry)]
+        elif branch:
+            yield str(page.branch_bottom(branch))
+            branch = []
         yield visible(str(page.turn(item) if isinstance(item, Turn) else page.note(item)))
-    yield visible(str(page.bottom(outline.totals)))
+    yield str(page.branch_bottom(branch)) if branch else ""
+    yield visible(str(page.bottom(outline)))
+    if digests:
+        digest.count = outline.count
+        digests.add(session.id, digest)
 
 
-def index_page(pages: Sequence[tuple[SessionMeta, str]]) -> str:
-    """A page that links to sessions' pages, each given with its file name."""
-    return visible(str(_macros("index.html").page(pages)))
+def index_page(pages: Sequence[tuple[SessionMeta, str]], digests: Digests | None = None) -> str:
+    """A page that links to sessions' pages, each given with its file name. Open runs come first."""
+    known = digests.by_id if digests else {}
+    rows = [(meta, name, known.get(meta.id) or Digest()) for meta, name in pages]
+    rows.sort(key=lambda row: _BY_URGENCY.index(row[2].report.status))
+    statuses = Counter(digest.report.status for _, _, digest in rows)
+    return visible(str(_macros("index.html").page(rows, statuses)))
 
 
 @functools.cache
@@ -63,8 +87,9 @@ def _macros(template: str) -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = [_asset, _digest, _link, _image_source, _spans, _preview, _indented, _gist, _kind]
-    helpers += [_brief_arguments, as_json, counted, describe, session_facts, when]
+    helpers = [_asset, _digest, _link, _image_source, _spans, _preview, _indented, _gist, _kind, _side]
+    helpers += [_brief_arguments, as_json, counted, describe, fields, session_facts, unquoted, when]
+    environment.globals["status_words"] = reports.STATUS_WORDS
     environment.filters.update({helper.__name__.lstrip("_"): helper for helper in helpers})
     return environment.get_template(template).module
 
@@ -116,7 +141,13 @@ def _indented(text: str) -> str:
 
 def _gist(result: ToolResult) -> str:
     media = [describe(part) for part in result.parts if isinstance(part, Media)]
-    return _preview(result.text or ", ".join(media))
+    return _preview(unquoted(result.text) or ", ".join(media))
+
+
+def _side(name: str) -> str:
+    """Whether an argument holds the "old" or the "new" text of an edit."""
+    found = re.search(r"(?i)(?:^|\.)(old|new)_?(?:str|string|text|content|source)$", name)
+    return found[1].lower() if found else ""
 
 
 def _kind(block: object) -> str:
@@ -124,4 +155,4 @@ def _kind(block: object) -> str:
 
 
 def _brief_arguments(use: ToolUse) -> str:
-    return _preview(use.arguments.removeprefix("{\n").removesuffix("\n}"))
+    return _preview(unquoted(use.arguments).removeprefix("{\n").removesuffix("\n}"))

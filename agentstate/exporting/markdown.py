@@ -14,7 +14,9 @@ from agentstate.exporting.outline import (
     visible,
     when,
 )
+from agentstate.records.json_text import fields
 from agentstate.records.parts import Media, Part, RedactedThinking, Text, Thinking, ToolResult, UnknownPart
+from agentstate.runs import report as reports
 from agentstate.session import Session
 
 # An underscore inside a word is no markup. Not every renderer takes a backslash before "<" or "&".
@@ -31,12 +33,30 @@ _LANGUAGE = re.compile(
 async def session_page(session: Session) -> AsyncIterator[str]:
     """A session's page, piece by piece."""
     meta = await session.meta()
-    outline = Outline(session, meta)
+    report = await reports.of(session._log, session.id)
+    outline = Outline(session, meta, report)
     yield f"# {_inline(meta.title or meta.id)}\n\nSession: {_facts(session_facts(meta))}\n\n"
+    yield "".join(f"{block}\n\n" for block in _status(report))
     async for item in outline.items():
         blocks = _turn(item) if isinstance(item, Turn) else _note(item)
         yield "".join(f"{block}\n\n" for block in blocks if block)
-    yield f"---\n\nIn all: {_facts(outline.totals)}\n"
+    marked = f"Marked: {_facts(outline.marked)}\n\n" if outline.marked else ""
+    yield f"---\n\n{marked}In all: {_facts(outline.totals)}\n"
+
+
+def _status(report: reports.Report) -> Iterator[str]:
+    yield f"Status: **{report.status}**. {_inline(report.summary)}".rstrip()
+    if report.command:
+        yield _fenced(report.command, "sh")
+    for call, commands in report.waits:
+        yield f"**{reports.STATUS_WORDS[call.status].capitalize()}:** {_inline(call.tool_name)}"
+        yield from _json(as_json(call.arguments))
+        yield _fenced("\n".join(commands), "sh")
+
+
+def _json(text: str) -> Iterator[str]:
+    for name, value in fields(text):
+        yield from [f"*{_inline(name)}*", _fenced(value)] if name else [_fenced(value, "json")]
 
 
 def _turn(turn: Turn) -> Iterator[str]:
@@ -56,7 +76,7 @@ def _note(note: Note) -> Iterator[str]:
 
 def _tool(use: ToolUse) -> Iterator[str]:
     yield f"**{'Call' if use.call else 'Result of'}** {_inline(use.name)}{_marks([use.status])}"
-    yield use.arguments and _fenced(use.arguments, "json")
+    yield from _json(use.arguments) if use.arguments else ()
     yield from (f"- {_inline(event)}" for event in use.history)
     if use.result:
         if use.call:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from agentstate.context.langgraph import DROPPED, Conversation, load_conversation, speaker
 from agentstate.context.turns import pair
+from agentstate.exporting.digests import Digest
 from agentstate.log.views import live_spans, position_of
 from agentstate.memory.items import Stored, live_entries
 from agentstate.records.base import OWN_PREFIX, counted
@@ -31,34 +32,33 @@ from agentstate.records.entries import (
     Usage,
     UsageTally,
 )
-from agentstate.records.json_text import dumps, well_formed
+from agentstate.records.json_text import dumps, fields, well_formed
 from agentstate.records.meta import LoadOptions, SessionMeta, is_memory
 from agentstate.records.parts import File, Media, Part, Text, Thinking, ToolCall, ToolResult
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep, leaves_run_open
-from agentstate.runs.journal import INTERRUPTED, Call
+from agentstate.runs.journal import INTERRUPTED, WAITING, Call
+from agentstate.runs.report import STATUS_WORDS, Report
 from agentstate.session import Session
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
-_WAITING = {
-    "not_started": "no result",
-    "needs_approval": "needs approval",
-    "approved": "approved, not run yet",
-    "needs_answer": "needs an answer",
-    "delegated": "waits for its subagent",
-    "expired": "approval expired",
-    "unknown": "outcome unknown",
-}
 _SAME_HANDS = ("sent", "delivered", "requeued", "reopened", "cancelling")
 _MOST_HELD_BYTES = 8 * 1024 * 1024
 
 
 @dataclass(eq=False)
 class ToolUse:
-    """A call with its result and what happened on the way. A result whose call is elsewhere has no `call`."""
+    """A call with its result and what happened on the way. A result whose call is elsewhere has no `call`.
+
+    Attributes:
+        source: The message that holds the result. `anchor` names the result's own place in the page.
+        standing: The call's status in the open run, if it is one of that run's open calls.
+    """
 
     call: Call | None
     result: ToolResult | None = None
-    result_position: int | None = None
+    source: Message | None = None
+    anchor: str = ""
+    standing: str = ""
     result_rewound: bool = False
     history: list[str] = field(default_factory=list)
     cut_off: bool = False  # It had to be written out while its result could still come.
@@ -83,12 +83,21 @@ class ToolUse:
     def status(self) -> str:
         """A word or two on how the call ended, or nothing if it simply gave a result."""
         if self.result is None:
-            if self.call and self.call.deferral and self.call.status() == "expired":
+            if self.call is None or (self.cut_off and not self.standing):
+                return ""
+            if self.call.deferral and self.call.status() == "expired":
                 return "no answer in time"
-            return _WAITING[self.call.status()] if self.call and not self.cut_off else ""
+            # Only the open run waits for anything. Of other calls, what is left to say is whether they may have run.
+            over = self.call.status() if self.call.status() in ("unknown", "expired") else "not_started"
+            return STATUS_WORDS[self.standing or over]
         if self.call and self.call.ending and self.call.ending.event == "skipped":
             return "stopped" if self.call.started else "not run"
         return "error" if self.result.is_error else ""
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended in an error, was refused, or has no known outcome."""
+        return self.result.is_error if self.result else self.status == STATUS_WORDS["unknown"]
 
     def apply(self, step: ToolStep, session_id: str) -> None:
         """Take in a step of the run's journal."""
@@ -105,7 +114,7 @@ class ToolUse:
                 self.history.append(f"Approved{by}")
             case "edited" if step.call:
                 self.history.append(
-                    f"Approved{by} with other arguments: {dumps(step.call.arguments).decode()}"
+                    f"Approved{by} with other arguments: {unquoted(dumps(step.call.arguments).decode())}"
                 )
             case "deferred":
                 until = f" until {when(step.expires_at)}" if step.expires_at else ""
@@ -165,7 +174,7 @@ def _note_for(entry: SessionEntry) -> Note | None:
         case RunMark(event="cancelling"):
             return Note(entry, "Cancel requested", entry.reason or "")
         case RunMark(event="paused" | "resumed" | "abandoned" | "failed" | "retried" | "copied"):
-            reason = "waiting for a decision" if entry.reason == "RunPaused" else entry.reason
+            reason = "a tool call had to wait" if entry.reason == WAITING else entry.reason
             return Note(entry, f"Run {entry.event}", reason or "")
         case Rewind():
             return Note(entry, "Rewind", f"back to before #{entry.to}")
@@ -203,7 +212,7 @@ def _in_words(part: Part) -> str:
         case Text() | Thinking():
             return part.text
         case ToolCall():
-            return f"Call {part.name} {part.invalid_arguments or as_json(part.arguments)}"
+            return f"Call {part.name} {part.invalid_arguments or unquoted(as_json(part.arguments))}"
         case ToolResult():
             return "\n".join(map(_in_words, part.parts))
     return describe(part) if isinstance(part, Media) else ""
@@ -254,6 +263,11 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2, default=str)
 
 
+def unquoted(text: str) -> str:
+    """JSON or other text, with real line breaks in its strings."""
+    return ", ".join(f"{name}: {value}" if name else value for name, value in fields(text))
+
+
 def when(moment: datetime) -> str:
     """A time in UTC, since a page is read in other places than it is made."""
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
@@ -265,9 +279,14 @@ def visible(text: str) -> str:
 
 
 class Outline:
-    """One reading of a session, as it was when `meta` was read."""
+    """One reading of a session, as it was when `meta` was read. What is said goes into the `digest`, if any."""
 
-    def __init__(self, session: Session, meta: SessionMeta) -> None:
+    def __init__(
+        self, session: Session, meta: SessionMeta, report: Report, digest: Digest | None = None
+    ) -> None:
+        self._report, self._digest = report, digest
+        self._marks = Counter[str]()
+        self.compaction: int | None = None  # The position of the one in force.
         self._session = session
         self._meta, self._end = meta, meta.entry_count
         self._messages = 0
@@ -282,12 +301,13 @@ class Outline:
             return
         hindsight = await _survey(self._session, self._end)
         hindsight.thread = await load_conversation(self._session._log, self._meta)
-        window = _Window(hindsight, self._session.id)
+        window = _Window(hindsight, self._session.id, self._report)
+        self.compaction = hindsight.compaction
         async for entry in self._session.iterate(LoadOptions(before_position=self._end)):
             if hindsight.comes_again(entry):
                 continue
             if isinstance(entry, Message):
-                self._count(entry)
+                self._count(entry, hindsight.marks(entry))
             for item in window.add(entry):
                 yield item
         for item in window.release():
@@ -301,7 +321,20 @@ class Outline:
         totals = self._usage.totals()
         return [counted(self._messages, "message"), *_spending(totals, totals.cost)]
 
-    def _count(self, message: Message) -> None:
+    @property
+    def marked(self) -> list[str]:
+        """How many of those messages are rewound, compacted, or no longer in their thread."""
+        return [f"{number:,} {mark}" for mark, number in self._marks.items()]
+
+    @property
+    def count(self) -> str:
+        """The number of messages, as the page and the index both give it."""
+        return self.totals[0] + (f" ({', '.join(self.marked)})" if self._marks else "")
+
+    def _count(self, message: Message, marks: list[str]) -> None:
+        self._marks.update(marks)
+        if self._digest:
+            self._digest.add(message)
         self._messages += 1
         self._usage.add(message)
 
@@ -320,6 +353,7 @@ class _Hindsight:
     edges: list[int]
     requeued: set[int]
     unread: set[int]
+    compaction: int | None = None
     summarised: range = range(0)
     kept: frozenset[int] = frozenset()
     thread: Conversation = field(default_factory=Conversation)
@@ -372,6 +406,7 @@ async def _survey(session: Session, end: int) -> _Hindsight:
             LoadOptions(after_position=position - 1, before_position=position + 1)
         ):
             if isinstance(entry, Compaction):
+                found.compaction = position
                 found.summarised, found.kept = range(entry.start, entry.end), frozenset(entry.kept)
     return found
 
@@ -379,7 +414,8 @@ async def _survey(session: Session, end: int) -> _Hindsight:
 class _Window:
     """Holds items back while a call awaits its result, or streamed text the message that replaces it."""
 
-    def __init__(self, hindsight: _Hindsight, session_id: str) -> None:
+    def __init__(self, hindsight: _Hindsight, session_id: str, report: Report) -> None:
+        self._open = report.open_calls
         self._hindsight, self._session_id = hindsight, session_id
         self._held: list[Turn | Note] = []
         self._bytes = 0
@@ -458,11 +494,12 @@ class _Window:
                 use = self._calls[position, index] = ToolUse(
                     Call(part, position, index, 0, "", message.timestamp)
                 )
+                use.standing = "" if "rewound" in turn.marks else self._standing(part, position, index)
                 turn.blocks.append(use)
                 self._awaited[part.id] += 1
                 index += 1
             elif isinstance(part, ToolResult):
-                turn.blocks.append(use := ToolUse(None, part))
+                turn.blocks.append(use := ToolUse(None, part, message, f"p{position}-{len(turn.blocks)}"))
                 self._results.append((turn, use, part))
                 self._awaited[part.call_id] -= 1
             else:
@@ -473,6 +510,14 @@ class _Window:
         if not any(number > 0 for number in self._awaited.values()):
             self._pair()
 
+    def _standing(self, part: ToolCall, position: int, index: int) -> str:
+        for call, pending in self._open.items():  # A framework's call does not say which message holds it.
+            if call.call.id == part.id and (
+                call.announcement or (call.message, call.index) == (position, index)
+            ):
+                return pending.status
+        return ""
+
     def _pair(self) -> None:
         """Move each result to its call. One that answers no call stays where it was."""
         calls = [*self._calls.values()]
@@ -481,9 +526,10 @@ class _Window:
             turn, alone, result = self._results[index]
             use = calls[number]
             use.result, use.result_rewound = result, "rewound" in turn.marks
+            use.source, use.anchor = alone.source, alone.anchor
             turn.blocks.remove(alone)
             if not turn.blocks:
-                use.result_position = turn.message.position
+                use.anchor = f"p{turn.message.position}"
                 emptied.add(turn)
         if emptied:
             self._held = [item for item in self._held if item not in emptied]

@@ -6,6 +6,7 @@ surrogate code points, and `loads` keeps them apart where other readers would jo
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -37,3 +38,26 @@ def well_formed(text: str) -> str:
     if text.isascii() or not _SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def fields(text: str, name: str = "", depth: int = 0) -> list[tuple[str, str]]:
+    """JSON text for people: if a string in it has line breaks, each field's path and value, with strings unquoted.
+
+    Any other text comes back whole, with no path.
+    """
+    if depth < 8 and (name or ("\\n" in text and text.startswith(("{", "[")))):
+        with suppress(ValueError, RecursionError):
+            if text.startswith('"'):
+                return [(name, msgspec.json.decode(text, type=str))]
+            if "\\n" in text:
+                value = msgspec.json.decode(
+                    well_formed(text), type=dict[str, msgspec.Raw] | list[msgspec.Raw]
+                )
+                return [
+                    field
+                    for key, raw in (value.items() if isinstance(value, dict) else enumerate(value))
+                    for field in fields(
+                        bytes(raw).decode(), f"{name}.{key}" if name else str(key) or '""', depth + 1
+                    )
+                ]
+    return [(name, text)]

@@ -6,14 +6,15 @@ from importlib.util import find_spec
 
 import pytest
 
-from agentstate import Message
-from agentstate.exporting import html
-from agentstate.records.entries import Usage
+from agentstate import Message, connect
+from agentstate.exporting import export_folder, html
+from agentstate.records.entries import Rewind, Usage
 from agentstate.records.parts import Image, Thinking, ToolCall
 from tests.exporting.page_samples import HOSTILE, PIXEL, everywhere, joined, session_of
 
 pytestmark = pytest.mark.anyio
 
+TOP = "document.querySelector('{}').getBoundingClientRect().top"
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
@@ -99,6 +100,10 @@ async def test_an_image_shows_and_folds_open(page, visit):
     assert [await each.is_visible() for each in await folded.all()] == [False, False]
     await page.click("#unfold")
     assert [await each.is_visible() for each in await folded.all()] == [True, True]
+    await page.click(".zoom")
+    assert (await page.locator("dialog img").bounding_box())["width"] > 400
+    await page.keyboard.press("Escape")
+    await page.locator("dialog").wait_for(state="detached")
 
 
 async def test_five_thousand_messages_can_be_filtered(page, visit):
@@ -106,12 +111,52 @@ async def test_five_thousand_messages_can_be_filtered(page, visit):
     assert "5,000 messages" in await page.inner_text(".totals")
     assert 50 < await page.locator("#chart a").count() <= 100
     await page.fill("#filter", "NEEDLE-1234-end look")
-    assert await page.inner_text("#matches") == "1 of 3750"
+    assert await page.inner_text("#matches") == "2 matches"
     assert await page.locator(".item:not([hidden])").get_attribute("id") == "p4937"
-    assert await page.locator("#p4937 .result pre").is_visible()
+    await page.locator("#p4937 .result pre").wait_for()
     assert not await page.locator("#p0").is_visible()
     await page.fill("#filter", "")
     assert await page.locator(".item[hidden], details[open]").count() == 0
+    await page.goto(page.url + "#p3002")
+    for _ in range(2):
+        await page.wait_for_function(f"Math.abs({TOP.format('#p3002')} - 72) < 3")
+        assert "needle-750-end" in await page.inner_text("#p3002 pre")
+        await page.reload()
+
+
+async def test_the_filter_steps_picks_and_survives_a_link_and_back(page, visit):
+    failing = [
+        Message.assistant(ToolCall("e", "edit"), ToolCall("f", "look")),
+        Message.tool("e", "a.b", is_error=True),
+    ]
+    rewound = [Message.user("Lost a.b"), Rewind(14)]
+    await visit(await page_of(*exchange(0), *exchange(1), *exchange(2), *failing, *rewound))
+    assert not await page.is_visible("#p14")
+    await page.fill("#filter", '"answer **"')
+    for button, count, item in [
+        ("next", 1, "p3"),
+        ("next", 2, "p7"),
+        ("previous", 1, "p3"),
+        ("previous", 3, "p11"),
+    ]:
+        await page.click(f"#{button}")
+        assert await page.inner_text("#matches") == f"{count} of 3"
+        assert "".join(await page.locator(f"#{item} mark").all_inner_texts()) == "Answer **"
+        assert await page.locator(f"#{item} mark.current").count() == 1
+    await page.click("#p7 .place")
+    assert await page.input_value("#filter") == '"answer **"' and await page.is_visible("#p4")
+    await page.go_back()
+    await page.locator("#p4").wait_for(state="hidden")
+    await page.reload()
+    assert await page.locator(".item:visible").count() == 3
+    await page.fill("#filter", "a.b")
+    assert await page.inner_text("#matches") == "2 matches" and await page.is_visible("#p14")
+    await page.fill("#filter", "")
+    await page.select_option("#kind", "look")
+    assert await page.locator(".tool:visible .call b").all_text_contents() == ["look"] * 4
+    await page.select_option("#kind", "")
+    await page.click("#failures")
+    assert await page.locator(".tool:visible .call b").all_text_contents() == ["edit"]
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -135,6 +180,32 @@ async def test_nothing_overflows_a_phone(page, visit):
     await page.click("#unfold")
     too_wide = "all => all.filter(each => each.scrollWidth > each.clientWidth).map(each => each.id)"
     assert await page.locator("html, .item").evaluate_all(too_wide) == []
+
+
+async def test_a_phone_shows_the_time_and_the_status_of_a_tool_with_a_long_name(page, visit):
+    await page.set_viewport_size({"width": 320, "height": 640})
+    await visit(await page_of(Message.assistant(ToolCall("c", "w" * 90))))
+    for each in (".call .badge", "time"):
+        box = await page.locator(each).bounding_box()
+        assert 0 < box["x"] < box["x"] + box["width"] < 310
+
+
+async def test_the_index_finds_what_was_said_and_leads_to_it(page, tmp_path):
+    store = connect("memory://")
+    await store.append("a", [Message.system("gift card"), Message.user(HOSTILE)])
+    await store.append("b", [*exchange(0), Message.user("My Gift  card, <b>please</b>")])
+    await export_folder(store, tmp_path, "html")
+    await page.goto((tmp_path / "index.html").as_uri())
+    await page.fill("#filter", "gift card")
+    assert await page.inner_text(".snippet:visible", strict=True) == "My Gift card, <b>please</b>"
+    assert "5 messages" in await page.inner_text(".session:visible")
+    await page.click(".session:visible")
+    assert await page.locator("#p4 mark").text_content() == "Gift  card"
+    assert "5 messages" in await page.inner_text(".totals")
+    await page.go_back()
+    assert await page.inner_text("#matches") == "1 session"
+    await page.fill("#filter", "onerror")
+    assert await page.locator(".session:visible").count() == 1 and await page.evaluate("window.ran") is None
 
 
 async def test_the_index_filters_and_links_both_ways(page, visit, tmp_path):

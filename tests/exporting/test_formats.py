@@ -18,7 +18,8 @@ from agentstate import (
     connect,
 )
 from agentstate.exporting import ExportFormat, export_file, export_folder, export_text
-from agentstate.formats import openai_chat
+from agentstate.formats import gemini, openai_chat
+from agentstate.formats.registry import FORMATS
 from agentstate.importing import import_file
 
 pytestmark = pytest.mark.anyio
@@ -93,6 +94,60 @@ async def test_each_format_imports_again(format, tmp_path):
     messages = await other.session(imported.id).messages()
     assert [message.text for message in messages] == ["Find 7", "", "here", "Found."]
     assert messages[1].tool_calls[0].arguments == {"n": 7}
+
+
+async def session_without_ids():
+    """As Gemini gives them: two calls of one tool at once, and later a third."""
+
+    def turns(*cities):
+        calls = [{"function_call": {"name": "sky", "args": {"city": each}}} for each in cities]
+        results = [{"function_response": {"name": "sky", "response": {"output": each}}} for each in cities]
+        return [{"role": "model", "parts": calls}, {"role": "user", "parts": results}]
+
+    contents = [{"role": "user", "parts": [{"text": "Go"}]}, *turns("Oslo", "Rome"), *turns("Lima")]
+    session = connect("memory://").session("s")
+    await session.append(*gemini.decode(contents))
+    return session, contents
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_calls_that_had_no_id_get_one_each(format):
+    session, contents = await session_without_ids()
+    items = json.loads(await text_of(session, format))
+    if format == "gemini":
+        assert items == contents
+        return
+    messages = FORMATS[format].decode(items)
+    calls = {call.id: call.arguments["city"] for each in messages for call in each.tool_calls}
+    assert len(calls) == 3
+    assert {result.call_id: result.text for each in messages for result in each.tool_results} == calls
+
+
+@pytest.mark.parametrize("format", ["gemini", "pydantic_ai", "bedrock", "anthropic"])
+async def test_results_get_the_name_or_the_unique_id_that_a_format_needs(format):
+    session = connect("memory://").session("s")
+    await session.append(Message.assistant(ToolCall("c:1", "never")), Message.user("Stop"))
+    for name in ("find", "pay"):
+        await session.append(Message.assistant(ToolCall("c:1", name)), Message.tool("c:1", "done"))
+    messages = FORMATS[format].decode(json.loads(await text_of(session, format)))
+    results = [(result.call_id, result.name) for each in messages for result in each.tool_results]
+    if format in ("gemini", "pydantic_ai"):
+        assert results == [("c:1", "find"), ("c:1", "pay")]
+    else:
+        assert [call.id for each in messages for call in each.tool_calls] == ["c_1", "c_1_2", "c_1_3"]
+        assert results == [("c_1_2", None), ("c_1_3", None)]
+
+
+async def test_the_frameworks_load_their_exports():
+    langchain = pytest.importorskip("langchain_core.messages")
+    pydantic_ai = pytest.importorskip("pydantic_ai.messages")
+    session, _ = await session_without_ids()
+    loaded = langchain.messages_from_dict(json.loads(await text_of(session, "langchain")))
+    assert [each.type for each in loaded] == ["human", "ai", "tool", "tool", "ai", "tool"]
+    assert (loaded[3].tool_call_id, loaded[3].text) == (loaded[1].tool_calls[1]["id"], "Rome")
+    loaded = pydantic_ai.ModelMessagesTypeAdapter.validate_json(await text_of(session, "pydantic_ai"))
+    call, result = loaded[1].parts[1], loaded[2].parts[1]
+    assert (result.tool_call_id, result.tool_name, result.content) == (call.tool_call_id, "sky", "Rome")
 
 
 async def test_nothing_is_overwritten_or_half_written(tmp_path):

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import pytest
 
-from agentstate import Message, RunPaused, SessionMeta
-from agentstate.exporting import html
+from agentstate import Message, RunPaused, SessionMeta, connect
+from agentstate.exporting import digests, export_folder, html
 from agentstate.records.damage import Lost
 from agentstate.records.entries import Compaction, Custom, Label, Rewind, State, Usage
 from agentstate.records.parts import Image, ToolCall, ToolResult
@@ -26,7 +26,7 @@ async def shown(*entries):
 
 def tools(page):
     return [
-        " ".join(re.sub("<.*?>", " ", each).split())
+        " ".join(re.sub("<time>.*?</time>|<a .*?</a>|<.*?>", " ", each).split())
         for each in re.findall(r'(?s)<section class="tool".*?</section>', page)
     ]
 
@@ -164,6 +164,37 @@ async def test_only_raster_bytes_become_images():
     )
     assert re.findall('<img src="(.*?)"', page) == [source, source]
     assert "Image · cat.png" in page
+
+
+async def test_each_result_has_a_link_and_edits_have_line_breaks():
+    edit = {"edits": [{"old_string": "a\nb", "new_string": "<c>"}], "n": 1}
+    results = ToolResult("c", '{"output": "x\\ny", "took": 1.50}'), ToolResult("d", "C:\\new")
+    page = await shown(
+        Message.assistant(ToolCall("c", "edit", edit), ToolCall("d", "ls")), Message.user(*results)
+    )
+    links = re.findall(r'class="result" id="(.*?)".*?href="#(.*?)"', page)
+    assert links == [("p1-0", "p1-0"), ("p1", "p1")]
+    for text in (
+        '"old">\na\nb</pre>',
+        '"new">\n&lt;c&gt;</pre>',
+        "\nx\ny</pre>",
+        "</b> 1.50",
+        "C:\\new</pre>",
+    ):
+        assert text in page
+    assert page.count("\\n") == 2  # The path, and its preview.
+
+
+async def test_the_index_stays_small_and_says_what_it_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "MOST_CHARACTERS", 3000)
+    store = connect("memory://")
+    await store.append("short", [Message.user("A whole phrase")])
+    await store.append("wordy", [Message.user("again and " * 900), Message.assistant("needle")])
+    await store.append("varied", [Message.user(f"word{number}") for number in range(2000)])
+    page = (await export_folder(store, tmp_path, "html"))[-1].read_text()
+    said = "".join(re.findall(r'(?s)class="said" hidden>(.*?)</p>', page))
+    assert len(said) < 3010 and all(each in said for each in ("A whole phrase", "needle", "word0"))
+    assert "text of 2 long sessions" in page and "only at the start of 1 session" in page
 
 
 def test_a_file_name_is_only_ever_a_relative_link():

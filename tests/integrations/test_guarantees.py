@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import importlib
 import pkgutil
+import re
 import signal
 
 import pytest
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 from agentstate import AgentStateError, connect
 from agentstate.cli import output
 from agentstate.cli.app import _app
+from agentstate.exporting import export_text
 from tests.forks import FRAMEWORKS
 from tests.integrations import drivers
 from tests.integrations.shop import Shop
@@ -83,6 +85,9 @@ class Service:
         assert [run.session_id for run in await self.store.runs()] == [self.id]
         assert [meta.id for meta in (await self.store.prune(keep=0)).spared] == [self.id]
         assert call.tool_name in await self.command("pending")
+        for format in ("html", "markdown"):
+            page = "".join([piece async for piece in export_text(self.session, format)])
+            assert re.search(f"agentstate .* {call.idempotency_key}", page)
         return call
 
     async def has_ended(self, *effects):

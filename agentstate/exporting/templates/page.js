@@ -1,28 +1,256 @@
 "use strict";
 
 const MOST_BARS = 100;
-const MOST_UNFOLDED = 50;
-const items = [...document.querySelectorAll(".item")];
-const filter = document.getElementById("filter");
-const unfold = document.getElementById("unfold");
-let texts = null;
-let unfolded = [];
+const MOST_MARKS = 300; // In one item.
+const FRAMES_TO_SETTLE = 8;
+const byId = (id) => document.getElementById(id);
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const [filter, kind, failures, only, unfold] = ["filter", "kind", "failures", "only", "unfold"].map(byId);
+const items = all(".item");
+const kinds = all("[data-kind]");
+const branches = all(".branch");
+const isIndex = Boolean(byId("index"));
+const isOn = (button) => button?.getAttribute("aria-pressed") === "true";
+const press = (button, on) => button?.setAttribute("aria-pressed", on);
 
-// Shows the items that hold every word, and opens the first few folds that hide one.
-function applyFilter() {
-  const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-  texts ??= items.map((item) => item.textContent.toLowerCase());
-  const shown = items.filter((item, index) => {
-    item.hidden = !words.every((word) => texts[index].includes(word));
-    return !item.hidden;
+// The filter. A hit is an item, or a tool call if one is picked, with the number of matches before and in it.
+const texts = new Map();
+const unfolded = new Set();
+const painted = new Set();
+let hits = new Map();
+let pattern = null;
+let total = 0;
+let current = -1;
+
+// Previews repeat the text of their folds, so they are not searched.
+function textNodes(root) {
+  const walker = document.createTreeWalker(root, NodeFilter.SHOW_ELEMENT | NodeFilter.SHOW_TEXT, (node) => {
+    if (node.nodeType === Node.TEXT_NODE) return NodeFilter.FILTER_ACCEPT;
+    return node.matches(".preview, .place, time, .said") ? NodeFilter.FILTER_REJECT : NodeFilter.FILTER_SKIP;
   });
+  const nodes = [];
+  while (walker.nextNode()) nodes.push(walker.currentNode);
+  return nodes;
+}
+
+const joined = (nodes) => nodes.map((node) => node.data).join("");
+
+function textOf(unit) {
+  if (!texts.has(unit)) texts.set(unit, joined(textNodes(unit)));
+  return texts.get(unit);
+}
+
+// Patterns for the words and "quoted phrases" of the filter.
+function terms() {
+  const found = filter.value.match(/"[^"]*"|[^\s"]+/g) ?? [];
+  const words = found.map((term) => term.replaceAll('"', "").trim()).filter(Boolean);
+  return words.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"));
+}
+
+// Only what is near the screen is highlighted. A match may span nodes, and so take several marks.
+function paint(unit, from = 0) {
+  unpaint(unit);
+  painted.add(unit);
+  if (!pattern) return;
+  const nodes = textNodes(unit);
+  const pieces = [];
+  let [number, at, offset] = [-1, 0, 0];
+  for (const match of joined(nodes).matchAll(pattern)) {
+    if (++number < from) continue;
+    if (number >= from + MOST_MARKS) break;
+    for (let start = match.index, end = start + match[0].length; start < end; ) {
+      while (offset + nodes[at].length <= start) offset += nodes[at++].length;
+      const stop = Math.min(end, offset + nodes[at].length);
+      pieces.push([nodes[at], start - offset, stop - start, number]);
+      start = stop;
+    }
+  }
+  for (const [node, start, length, match] of pieces.reverse()) {
+    const [text, mark] = [node.splitText(start), document.createElement("mark")];
+    text.splitText(length);
+    mark.dataset.match = match;
+    text.replaceWith(mark);
+    mark.append(text);
+  }
+}
+
+function unpaint(unit) {
+  if (!painted.delete(unit)) return;
+  for (const mark of all("mark", unit)) mark.replaceWith(...mark.childNodes);
+  unit.normalize();
+}
+
+function openAround(element) {
+  for (let fold = element; (fold = fold?.closest("details:not([open])")); fold = fold.parentElement) {
+    fold.open = true;
+    unfolded.add(fold);
+  }
+}
+
+const nearScreen = new IntersectionObserver(
+  (changes) => {
+    for (const { target, isIntersecting } of changes) {
+      if (!isIntersecting) continue;
+      for (const unit of [target, ...all(".tool", target)]) {
+        if (!hits.has(unit) || painted.has(unit)) continue;
+        paint(unit);
+        for (const mark of all("mark", unit)) if (!mark.closest("summary, .prompt")) openAround(mark);
+      }
+    }
+  },
+  { rootMargin: "100% 0px" },
+);
+
+// Whether a session has every word. If one message has them all, it is quoted, and the link leads to it.
+function searchCard(card, words) {
+  const [link, snippet, said] = [".session", ".snippet", ".said"].map((each) => card.querySelector(each));
+  link.dataset.page ??= link.getAttribute("href");
+  if (snippet.firstChild) snippet.replaceChildren();
+  if (link.search) link.href = link.dataset.page;
+  const [own, text] = [textOf(card), words.length ? said.textContent : ""];
+  if (!words.every((word) => word.test(own) || word.test(text))) return false;
+  const line = words.length && text.split("\n").find((each) => words.every((word) => word.test(each)));
+  if (line && !line.includes("\t")) {
+    const start = Math.max(line.search(pattern) - 60, 0);
+    snippet.textContent = `${start ? "…" : ""}${line.slice(start, start + 200)}${line.length > start + 200 ? "…" : ""}`;
+  }
+  if (line) link.href = `${link.dataset.page}?${new URLSearchParams({ q: filter.value })}`;
+  return true;
+}
+
+function applyFilter() {
+  const sources = terms();
+  const words = sources.map((source) => new RegExp(source, "iu"));
+  const isPicking = Boolean(kind.value) || isOn(failures);
+  const isActive = isPicking || words.length > 0;
+  // Words that stand together, as they were typed, are one match.
+  pattern = words.length ? new RegExp([sources.join("\\s+"), ...sources].join("|"), "giu") : null;
+  nearScreen.disconnect();
+  for (const unit of painted) unpaint(unit);
   for (const fold of unfolded) fold.open = false;
-  unfolded = shown
-    .slice(0, MOST_UNFOLDED)
-    .flatMap((item) => [...item.querySelectorAll("details:not([open])")])
-    .filter((fold) => words.some((word) => fold.textContent.toLowerCase().includes(word)));
-  for (const fold of unfolded) fold.open = true;
-  document.getElementById("matches").value = words.length ? `${shown.length} of ${items.length}` : "";
+  unfolded.clear();
+  select(null);
+  [hits, total, current] = [new Map(), 0, -1];
+
+  let units = isOn(failures) ? all("[data-failed]") : isPicking ? kinds : items;
+  if (kind.value) units = units.filter((unit) => unit.dataset.kind === kind.value);
+  for (const unit of units) {
+    const matches = isIndex ? searchCard(unit, words) : words.every((word) => word.test(textOf(unit)));
+    if (!matches || !isActive) continue;
+    const count = pattern && !isIndex ? textOf(unit).match(pattern).length : 1;
+    hits.set(unit, { before: total, count });
+    total += count;
+  }
+
+  const hides = isActive && (isIndex || isOn(only));
+  const shown = new Set([...hits.keys()].map((unit) => unit.closest(".item")));
+  const open = new Set([...shown].map((item) => item.parentElement));
+  const hide = (element, hidden) => element.toggleAttribute("hidden", hidden);
+  for (const item of items) hide(item, hides && !shown.has(item));
+  for (const branch of branches) hide(branch, hides && !open.has(branch));
+  for (const branch of branches) if (open.has(branch)) openAround(branch);
+  if (!isIndex) for (const tool of kinds) hide(tool, hides && isPicking && !hits.has(tool));
+  if (pattern) for (const item of shown) nearScreen.observe(item);
+  byId("steps").hidden = !isActive;
+  showCount();
+}
+
+function showCount() {
+  const [one, several] = isIndex ? ["session", "sessions"] : ["match", "matches"];
+  const number = total.toLocaleString("en");
+  const count = current < 0 ? `${number} ${total === 1 ? one : several}` : `${current + 1} of ${number}`;
+  byId("matches").value = byId("steps").hidden ? "" : count;
+}
+
+function select(element) {
+  for (const each of all(".current")) each.classList.remove("current");
+  element?.classList.add("current");
+}
+
+function step(by) {
+  if (!total) return;
+  current = current < 0 && by < 0 ? total - 1 : (current + by + total) % total;
+  const [unit, { before }] = [...hits].find(([, hit]) => current < hit.before + hit.count);
+  const number = current - before;
+  paint(unit, number - (number % MOST_MARKS));
+  const found = (!isIndex && unit.querySelector(`mark[data-match="${number}"]`)) || unit;
+  openAround(found.querySelector(".result") ?? found);
+  select(found);
+  showCount();
+  settle(() => found.scrollIntoView({ block: found === unit ? "start" : "center" }));
+}
+
+// Items that have not been on the screen have a guessed height, so a jump is repeated while they are laid out.
+let settling = 0;
+function settle(jump, frames = FRAMES_TO_SETTLE) {
+  cancelAnimationFrame(settling);
+  jump();
+  if (frames) settling = requestAnimationFrame(() => settle(jump, frames - 1));
+}
+
+// The filter is kept in the address. The place is kept as an item, since an offset means nothing after a reload.
+function address(hash = location.hash) {
+  const state = { q: filter.value, kind: kind.value, failures: isOn(failures) && 1, all: only && !isOn(only) && 1 };
+  const url = new URL(location);
+  url.search = new URLSearchParams(Object.entries(state).filter(([, value]) => value));
+  url.hash = hash;
+  return url;
+}
+
+function record(method, state, url) {
+  try {
+    history[method](state, "", url);
+  } catch {} // A sandboxed viewer has no history, and the page works without.
+}
+
+function remember() {
+  const below = document.querySelector(".toolbar").getBoundingClientRect().bottom + 1;
+  const near = [0, 16].map((gap) => document.elementFromPoint(innerWidth / 2, below + gap)?.closest(".item"));
+  const item = near.find(Boolean);
+  const place = item && { item: items.indexOf(item), top: item.getBoundingClientRect().top };
+  record("replaceState", { current, ...place }, address());
+}
+
+function goToTarget() {
+  const target = byId(location.hash.slice(1));
+  for (const each of all(".target")) each.classList.remove("target");
+  if (!target) return false;
+  if (target.closest("[hidden]")) {
+    press(only, false);
+    applyFilter();
+    record("replaceState", null, address());
+  }
+  openAround(target);
+  target.classList.add("target");
+  settle(() => target.scrollIntoView());
+  return true;
+}
+
+function restore(isReload) {
+  const state = new URLSearchParams(location.search);
+  filter.value = state.get("q") ?? "";
+  kind.value = kinds.some((each) => each.dataset.kind === state.get("kind")) ? state.get("kind") : "";
+  press(failures, state.has("failures"));
+  press(only, !state.has("all"));
+  applyFilter();
+  const saved = history.state;
+  current = Math.min(saved?.current ?? -1, total - 1);
+  showCount();
+  const item = items[saved?.item];
+  if (goToTarget() && (isReload || !saved)) return;
+  openAround(item);
+  if (saved) settle(() => (item ? scrollBy(0, item.getBoundingClientRect().top - saved.top) : scrollTo(0, 0)));
+}
+
+function refilter() {
+  cancelAnimationFrame(settling);
+  applyFilter();
+  if (byId("steps").hidden) press(only, true);
+  else if (scrollY > document.querySelector("main").offsetTop) {
+    const first = hits.keys().next().value;
+    if (first) settle(() => first.scrollIntoView());
+  }
+  record("replaceState", null, address(""));
 }
 
 // In a long session a bar stands for several turns, and shows the largest of them.
@@ -32,9 +260,9 @@ function drawChart(chart) {
   const largest = (some) => some.reduce((a, b) => (tokens(b) > tokens(a) ? b : a));
   if (turns.length < 2) return;
   const most = tokens(largest(turns));
-  const step = Math.ceil(turns.length / MOST_BARS);
-  for (let start = 0; start < turns.length; start += step) {
-    const turn = largest(turns.slice(start, start + step));
+  const size = Math.ceil(turns.length / MOST_BARS);
+  for (let start = 0; start < turns.length; start += size) {
+    const turn = largest(turns.slice(start, start + size));
     const bar = document.createElement("a");
     bar.href = `#${turn.id}`;
     bar.title = `#${turn.id.slice(1)}: ${tokens(turn).toLocaleString("en")} tokens`;
@@ -45,30 +273,78 @@ function drawChart(chart) {
   chart.hidden = false;
 }
 
-filter.addEventListener("input", applyFilter);
-if (filter.value) applyFilter();
+function enlarge(image) {
+  const dialog = document.body.appendChild(document.createElement("dialog"));
+  dialog.append(image.cloneNode());
+  dialog.addEventListener("click", () => dialog.close());
+  dialog.addEventListener("close", () => dialog.remove());
+  dialog.showModal();
+}
+
+// A link shows its item among the others, with the filter still highlighting. Back hides them again.
+function follow(link) {
+  remember();
+  if (!byId("steps").hidden && isOn(only)) {
+    press(only, false);
+    applyFilter();
+  }
+  current = (hits.get(link.closest(".tool")) ?? hits.get(link.closest(".item")))?.before ?? -1;
+  showCount();
+  record("pushState", null, address(link.hash));
+  if (location.hash !== link.hash) location.hash = link.hash;
+  goToTarget();
+}
+
+filter.addEventListener("input", refilter);
+kind.addEventListener("change", refilter);
+filter.addEventListener("keydown", (event) => event.key === "Enter" && step(event.shiftKey ? -1 : 1));
+byId("previous").addEventListener("click", () => step(-1));
+byId("next").addEventListener("click", () => step(1));
+for (const button of [failures, only]) {
+  button?.addEventListener("click", () => {
+    press(button, !isOn(button));
+    const at = button === only ? current : -1;
+    refilter();
+    if (at >= 0) step(at + 1);
+  });
+}
 
 unfold?.addEventListener("click", () => {
-  const open = unfold.getAttribute("aria-pressed") === "false";
-  unfold.setAttribute("aria-pressed", open);
-  unfolded = [];
-  for (const fold of document.querySelectorAll("details")) fold.open = open;
+  press(unfold, !isOn(unfold));
+  unfolded.clear();
+  for (const fold of all("details")) fold.open = isOn(unfold);
 });
 
-document.getElementById("theme").addEventListener("click", () => {
+byId("theme").addEventListener("click", () => {
   const chosen = document.documentElement.dataset;
   const dark = chosen.theme ? chosen.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   chosen.theme = dark ? "light" : "dark";
 });
 
-// A link to an item has to work while the filter hides that item.
 document.addEventListener("click", (event) => {
-  const link = event.target.closest("a[href^='#']");
-  if (link && filter.value) {
-    filter.value = "";
-    applyFilter();
-  }
+  const [link, zoom] = ["a", ".zoom"].map((each) => event.target.closest(each));
+  if (zoom) enlarge(zoom.firstElementChild);
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (!link.getAttribute("href").startsWith("#")) return remember();
+  event.preventDefault();
+  follow(link);
 });
 
-const chart = document.getElementById("chart");
-if (chart) drawChart(chart);
+let resting = 0;
+addEventListener("scroll", () => {
+  clearTimeout(resting);
+  resting = setTimeout(remember, 200);
+});
+for (const type of ["wheel", "touchmove"]) addEventListener(type, () => cancelAnimationFrame(settling), { passive: true });
+addEventListener("popstate", () => restore(false));
+
+const tally = new Map();
+for (const { dataset } of kinds) tally.set(dataset.kind, (tally.get(dataset.kind) ?? 0) + 1);
+for (const name of [...tally.keys()].sort()) kind.add(new Option(`${name} (${tally.get(name)})`, name));
+kind.hidden = !tally.size;
+if (failures) failures.textContent += ` (${all("[data-failed]").length})`;
+if (byId("chart")) drawChart(byId("chart"));
+const [back, query] = [document.querySelector(".back"), new URLSearchParams(location.search).get("q")];
+if (back && query) back.search = new URLSearchParams({ q: query });
+history.scrollRestoration = "manual";
+restore(performance.getEntriesByType("navigation")[0]?.type === "reload");
