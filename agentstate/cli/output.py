@@ -35,6 +35,7 @@ from agentstate import (
 )
 from agentstate.context.langgraph import speaker
 from agentstate.records.base import counted
+from agentstate.records.json_text import fields
 
 # Control characters but the tab, line and paragraph separators, direction overrides, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -46,6 +47,8 @@ _ROLE_COLOURS = {"system": "magenta", "user": "green", "assistant": "cyan", "too
 _NOT_SHOWN = ("type", "timestamp", "position")
 _LINE_LENGTH = 200
 _INDENT = "  "
+_MOST_PROSE, _MOST_OUTPUT = 40, 12  # Lines, when shortening. A long line counts for several.
+_WIDTH = 100
 
 
 class _Console(Console):
@@ -236,32 +239,63 @@ def _summary(entry: SessionEntry) -> str:
     return " ".join(word for word in words if isinstance(word, str) and word)
 
 
-def print_message(message: Message, *, subgraph: str = "", mark: str = "") -> None:
-    """A heading, then the parts. They are indented, so that no text can pass for a heading."""
+def print_message(
+    message: Message, *, subgraph: str = "", mark: str = "", place: str = "unread", shorten: bool = False
+) -> None:
+    """A heading, then the parts. They are indented, so that no text can pass for a heading.
+
+    `place` stands for the position of a message that has none.
+    """
     heading: list[Span] = [
-        ("[unread] " if message.position is None else f"[{message.position}] ", "dim"),
+        (f"[{place if message.position is None else message.position}] ", "dim"),
         (speaker(message, subgraph), "dim" if subgraph else f"bold {_ROLE_COLOURS[message.role]}"),
         (f" ({mark})" if mark else "", "dim"),
         (f"  {message.model}" if message.model else "", "dim"),
     ]
-    lines([[], heading, *_parts(message.parts, _INDENT)])
+    lines([[], heading, *_parts(message.parts, _INDENT, _MOST_PROSE if shorten else None)])
 
 
-def _parts(parts: Iterable[Part], indent: str) -> _Lines:
+def call_lines(title: str, arguments: str, indent: str, shorten: bool) -> _Lines:
+    """A call on one line. On a terminal, arguments that are long or have line breaks go below it."""
+    named = fields(arguments) if sys.stdout.isatty() else [("", arguments)]
+    if not named[0][0] and not (shorten and len(arguments) > _MOST_OUTPUT * _WIDTH):
+        yield [indent, (f"{title} {arguments}", "blue")]
+        return
+    yield [indent, (title, "blue")]
+    for name, value in named:
+        if "\n" in value or len(value) > _WIDTH:
+            yield [indent + _INDENT, (f"{name or 'arguments'}:", "blue")]
+            yield from _text(value, indent + 2 * _INDENT, "", _MOST_OUTPUT if shorten else None)
+        else:
+            yield [indent + _INDENT, (f"{name}: ", "blue"), value]
+
+
+def _parts(parts: Iterable[Part], indent: str, most: int | None) -> _Lines:
     for part in parts:
         if isinstance(part, Text):
-            yield from _text(part.text, indent, "")
-            continue
-        failed = isinstance(part, ToolResult) and part.is_error
-        yield [indent, (_label(part), "red" if failed else "blue")]
+            yield from _text(part.text, indent, "", most)
+        elif isinstance(part, ToolCall):
+            arguments = part.invalid_arguments or json.dumps(part.arguments, ensure_ascii=False)
+            yield from call_lines(f"call {part.id}: {part.name}", arguments, indent, bool(most))
+        else:
+            failed = isinstance(part, ToolResult) and part.is_error
+            yield [indent, (_label(part), "red" if failed else "blue")]
         if isinstance(part, Thinking):
-            yield from _text(part.text, indent + _INDENT, "dim")
+            yield from _text(part.text, indent + _INDENT, "dim", most and _MOST_OUTPUT)
         elif isinstance(part, ToolResult):
-            yield from _parts(part.parts, indent + _INDENT)
+            yield from _parts(part.parts, indent + _INDENT, most and _MOST_OUTPUT)
 
 
-def _text(text: str, indent: str, style: str) -> _Lines:
-    for row in text.replace("\r\n", "\n").split("\n") if text else []:
+def _text(text: str, indent: str, style: str, most: int | None) -> _Lines:
+    """Text that is longer than `most` lines keeps its start, and its end, where an error usually is."""
+    text = text.replace("\r\n", "\n")
+    if most and len(rows := re.findall(rf".{{1,{_WIDTH}}}\n?|\n", text)) > most + 1:
+        head, tail = "".join(rows[: most - most // 3]), "".join(rows[-(most // 3) :])
+        yield from _text(head.removesuffix("\n"), indent, style, None)
+        left_out = counted(len(text) - len(head) - len(tail), "more character")
+        yield [indent, (f"… {left_out}; --full shows them", "dim italic")]
+        text = tail
+    for row in text.split("\n") if text else []:
         yield [indent, (row, style)] if row else []
 
 
@@ -271,9 +305,6 @@ def _label(part: Part) -> str:
             return "thinking:"
         case RedactedThinking():
             return "thinking (redacted)"
-        case ToolCall():
-            arguments = part.invalid_arguments or json.dumps(part.arguments, ensure_ascii=False)
-            return f"call {part.id}: {part.name} {arguments}"
         case ToolResult():
             return f"{'error' if part.is_error else 'result'} of {part.call_id}:"
         case Image():
