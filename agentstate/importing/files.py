@@ -33,6 +33,12 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson", ".db", ".sqlite", ".sqlite3")
 _SIDE_FILES = ("-wal", "-shm", "-journal", ".interrupt.json", ".meta.json", ".lock", ".tmp", ".bak", "~")
 _NO_TRANSCRIPTS = ("sessions-index.json", "tool-results")
 _HEAD_BYTES = 256
+# What shows a folder to be Codex CLI's or Gemini CLI's, and which of its names hold conversations.
+_PROGRAM_FOLDERS = {
+    "sessions/????/??/??/rollout-*.jsonl": ("sessions", "archived_sessions"),
+    "tmp/*/chats/session-????-??-??T*": ("tmp",),
+    "chats/session-????-??-??T*": ("chats", "checkpoint-"),
+}
 
 
 def read_text(path: Path) -> str:
@@ -285,6 +291,13 @@ def _walk(folder: str, store: Path | None) -> Iterator[Candidate]:
     except OSError as error:
         yield Candidate(folder, error=f"it cannot be read: {error.strerror}")
         return
+    wanted = tuple(
+        start for sign, starts in _PROGRAM_FOLDERS.items() if any(Path(folder).glob(sign)) for start in starts
+    )
+    # The rest is settings, caches and credentials, which are never opened.
+    if others := [name for name in names if wanted and not name.startswith((".", *wanted))]:
+        yield Candidate(folder, skipped=f"skipped, as the program's other files: {', '.join(others)}")
+        names = [name for name in names if name.startswith(wanted)]
     for name in names:
         path = os.path.join(folder, name)
         if reason := _reason_to_skip(Path(path), store):

@@ -12,11 +12,14 @@ from agentstate.importing import (
     chatgpt,
     claude_ai,
     claude_code,
+    codex,
+    gemini_cli,
     gestura,
     langgraph,
     openai_agents,
     sharegpt,
     starweaver,
+    swe_agent,
     swink,
     vercel,
 )
@@ -39,11 +42,13 @@ from agentstate.records.codec import encode_entry
 
 NATIVE = "agentstate"
 _PROGRAMS: dict[str, Callable[[list[Document]], Reading | None]] = {  # By the name that an error gives.
+    "SWE-agent": swe_agent.read,
     "ChatGPT": chatgpt.read,
     "Claude.ai": claude_ai.read,
     "ShareGPT": sharegpt.read,
     "Vercel AI SDK": vercel.read,
 }
+_IN_FOLDERS = {"Codex CLI": codex.read, "Gemini CLI": gemini_cli.read}  # These also need the file's path.
 
 
 _OTHERS = ("Claude Code", "the OpenAI Agents SDK", "LangGraph", "Swink", "Starweaver", "Gestura", NATIVE)
@@ -94,13 +99,14 @@ def _read_text(path: Path) -> Reading:
     documents, cut = parse_documents(text)
     if documents and all(openai_agents.is_run_state(document.value) for document in documents):
         return Reading([openai_agents.read_run_state(document.value) for document in documents], cut)
-    readings = (read(documents) for read in _PROGRAMS.values())
+    readers = [*(partial(read, path=path) for read in _IN_FOLDERS.values()), *_PROGRAMS.values()]
+    readings = (read(documents) for read in readers)
     try:
         sessions, skipped = next(filter(None, readings), None) or find_transcripts(documents)
     except Unrecognised as error:
         raise FormatError(
             f"{error}. It has {what_is_seen([each.value for each in documents])}. The formats are messages as "
-            f"{', '.join(FORMATS)}, and the files of {', '.join([*_PROGRAMS, *_OTHERS])}"
+            f"{', '.join(FORMATS)}, and the files of {', '.join([*_IN_FOLDERS, *_PROGRAMS, *_OTHERS])}"
         ) from error
     return Reading(sessions, skipped + cut)
 
