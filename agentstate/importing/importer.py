@@ -178,7 +178,8 @@ class _Importer:
     async def store(self, file: str, reading: Reading) -> ImportResult:
         source, seen, result = Path(file), Counter[str](), ImportResult([], [*reading.skipped], file)
         ids: dict[str, str] = {}  # What each of the source's own ids became.
-        taken: set[str] = set()
+        # A session that the file still holds as it is has not grown into another.
+        taken = {self._ids.get(found.digest[:_DIGEST_LENGTH]) for found in reading.sessions}
         for found in reading.sessions:
             digest = found.digest[:_DIGEST_LENGTH]
             seen[digest] += 1  # A file may hold the same conversation more than once.
