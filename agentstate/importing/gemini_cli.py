@@ -31,6 +31,7 @@ from agentstate.records.parts import Media, Part, Text, Thinking, ToolResult
 
 _FORMAT = "gemini_cli"
 _NOTICES = ("info", "warning", "error")
+_SAVED = {"history", "authType"}  # The keys of what `/chat save` writes.
 _NOT_RESENT = re.compile(r"\s*(<session_context>|<hook_context>|/[\w:-]+(\s|$)|\?\s*$)")
 _AFTER_SUMMARY = "Got it. Thanks for the additional context!"
 
@@ -44,6 +45,10 @@ def read(documents: list[Document], path: Path) -> Reading | None:
             Document([{"sessionId": _, "projectHash": _}, *_] as values, line)
         ]:  # As `jq --slurp` saves it.
             documents = [Document(value, line) for value in values]
+        case [Document({"history": [{"role": _, "parts": _}, *_]} as saved, line)] if saved.keys() <= _SAVED:
+            contents = each_of(saved, "history", "checkpoint")
+            records = [{"type": each.get("role"), "content": each.get("parts")} for each, _ in contents]
+            documents = [Document({"sessionId": "", "projectHash": "", "messages": records}, line)]
     headers = [at for at, (value, _) in enumerate(documents) if _is_header(value)]
     if headers[:1] != [0]:
         return None
@@ -72,7 +77,7 @@ def _found(chat: "_Chat", documents: list[Document], path: Path) -> Found:
     meta = SessionMeta(id, title, chat.started, moment(chat.header.get("lastUpdated")) or chat.at)
     parent = path.parent.name if is_subagent and path.parent.parent.name == "chats" else None
     digest = digest_of([value for value, _ in documents])
-    return Found(_FORMAT, chat.entries, digest, meta, key=id, parent_key=parent)
+    return Found(_FORMAT, chat.entries, digest, meta, key=id or None, parent_key=parent)
 
 
 class _Chat:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from agentstate.errors import FormatError, InvalidValue
@@ -99,8 +100,10 @@ def _read_text(path: Path) -> Reading:
     documents, cut = parse_documents(text)
     if documents and all(openai_agents.is_run_state(document.value) for document in documents):
         return Reading([openai_agents.read_run_state(document.value) for document in documents], cut)
-    readers = [*(partial(read, path=path) for read in _IN_FOLDERS.values()), *_PROGRAMS.values()]
-    readings = (read(documents) for read in readers)
+    readings = chain(
+        (read(documents, path) for read in _IN_FOLDERS.values()),
+        (read(documents) for read in _PROGRAMS.values()),
+    )
     try:
         sessions, skipped = next(filter(None, readings), None) or find_transcripts(documents)
     except Unrecognised as error:

@@ -1,6 +1,7 @@
 """SWE-agent's trajectories and demonstrations, whose `history` is Chat messages with keys of its own."""
 
 import contextlib
+import math
 import re
 from typing import Any
 
@@ -86,8 +87,9 @@ def _found(run: Json, messages: list[Message]) -> Found:
             with contextlib.suppress(FormatError):
                 if any(tokens := counts(stats, "model_stats", "tokens_sent", "tokens_received")):
                     replies[-1].usage = Usage(*tokens)
-            if isinstance(cost := stats.get("instance_cost"), int | float) and cost > 0:
-                replies[-1].cost = float(cost)
+            with contextlib.suppress(ValueError):
+                if 0 < (cost := float(str(stats.get("instance_cost")))) < math.inf:
+                    replies[-1].cost = cost
     entries: list[SessionEntry] = [*messages]
     if info := run.get("info"):
         entries.append(Custom(_FORMAT, info))

@@ -289,6 +289,14 @@ async def test_rewound_turns_stay_in_the_log(bring, rewind):
     assert (got.sent, got.logged) == (["Q1", "A1", "Q3"], ["Q1", "A1", "Q2", "A2", "Q3"])
 
 
+async def test_a_saved_checkpoint(bring):
+    turns = [("user", CONTEXT["content"]), ("user", [{"text": "Q1"}]), ("model", [{"text": "A1"}])]
+    got = await bring(
+        {"history": [{"role": role, "parts": parts} for role, parts in turns], "authType": "key"}
+    )
+    assert (got.meta.title, got.logged) == ("Q1", ["Q1", "A1"])
+
+
 async def test_resuming_adds_nothing(bring):
     again = [HEADER, {"$set": {"messages": [CONTEXT]}}, {"$set": {"messages": [CONTEXT, *CHAT]}}]
     got = await bring(HEADER, CONTEXT, *CHAT, *again, record("Q3"))
@@ -386,7 +394,7 @@ HISTORY = [
 async def test_a_trajectory_with_function_calling(bring):
     info = {
         "submission": "A diff",
-        "model_stats": {"tokens_sent": 90, "tokens_received": 9, "instance_cost": 0.5},
+        "model_stats": {"tokens_sent": 90, "tokens_received": 9, "instance_cost": "0.5"},
     }
     config = json.dumps({"agent": {"model": {"name": "gpt-4o", "api_key": "secret"}}})
     got = await bring(
