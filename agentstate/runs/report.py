@@ -110,7 +110,7 @@ def _summary(report: Report, ledger: Ledger, journal: Journal) -> tuple[str, str
     ]
     if journal.mark.framework:
         then, verb = f"The run goes on when your program resumes it through {journal.mark.framework}.", ""
-    elif ledger.is_imported():
+    elif ledger.journal and ledger.is_imported():
         then, verb = "The run was imported, so workers leave it alone. To hand it to one:", "retry"
     else:
         then, verb = "The run goes on when a worker or your program's next turn takes it up.", ""
