@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from agentstate.errors import FormatError, InvalidValue
-from agentstate.formats import pydantic_ai
+from agentstate.formats import gemini, pydantic_ai
+from agentstate.formats._fields import mappings
 from agentstate.formats.registry import FORMATS, decode_any, is_message
 from agentstate.importing import evidence
 from agentstate.importing.files import Document
@@ -93,7 +94,8 @@ def _decode(value: Any) -> Reading:
     history, rest = value, {}
     if keys:
         (key,) = keys
-        name = key if key in _HISTORY_KEYS else "messages"
+        is_gemini = isinstance(value[key], list) and any(map(gemini.claims, mappings(value[key][:1])))
+        name = "contents" if is_gemini else key if key in _HISTORY_KEYS else "messages"
         system = next((each for each in _HISTORY_KEYS[name] if each in value), _HISTORY_KEYS[name][0])
         history = {name: value[key], system: value.get(system)}
         rest = {other: item for other, item in value.items() if other not in (key, system)}

@@ -55,10 +55,11 @@ async def test_a_reply_beside_the_messages_is_named_once(tmp_path):
     assert result.skipped == ["the text under 'response' is kept in `imported_request`, and not as a message"]
 
 
-async def test_a_gemini_request_has_its_system_instruction(tmp_path):
+@pytest.mark.parametrize("key", ["contents", "history"])
+async def test_a_gemini_request_has_its_system_instruction(tmp_path, key):
     request = {
         "systemInstruction": {"parts": [{"text": "Be brief."}]},
-        "contents": [{"role": "user", "parts": [{"text": "Hi"}]}],
+        key: [{"role": "user", "parts": [{"text": "Hi"}]}],
     }
     [session] = (await bring(tmp_path / "request.json", [request])).sessions
     assert (session.format, session.message_count) == ("gemini", 2)
