@@ -1,6 +1,6 @@
-"""What the golden stores hold. `python -m tests.release.golden FOLDER` writes a set for a new format.
+"""What the golden stores hold. `python -m tests.release.golden FOLDER` writes the set of a new release.
 
-Never write over the set of a format that has been released: it stands for what users have stored.
+Never write over the set of a release: it stands for what users have stored.
 """
 
 import asyncio
@@ -9,7 +9,9 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -45,10 +47,13 @@ from agentstate import (
     Usage,
 )
 from agentstate.exporting import export_file
+from tests.integrations.shop import Shop
+from tests.integrations.test_guarantees import go, labels
 from tests.postgres_server import program, running_server
 
 TIME = datetime(2026, 12, 25, 9, 0, 0, 123456, UTC)
 ODD = "Odd/é \0 \u2028 \ud83d 😀"
+KEY = "A" * 43 + "="  # Of the encrypted stores, which hold nothing private.
 DESCRIPTION = {"title": "Every kind", "owner": "owner-1", "metadata": {"tags": ["a", 1]}}
 ENTRIES = [
     replace(entry, timestamp=TIME)
@@ -88,8 +93,8 @@ ENTRIES = [
 ] + [UnknownEntry({"type": "newer", "timestamp": "2026-12-25T09:00:00.123456Z"}, timestamp=TIME)]
 
 
-async def fill(location):
-    async with agentstate.connect(location) as store:
+async def fill(location, key=None):
+    async with agentstate.connect(location, encryption_key=key) as store:
         await store.append("every-kind", ENTRIES[:8], idempotency_key="first")
         await store.update("every-kind", **DESCRIPTION)
         for entry in ENTRIES[8:]:
@@ -104,29 +109,76 @@ async def fill(location):
                 await run.call_tool(find, lambda: "found")
                 await run.call_tool(refund, print, needs_approval=True)
 
+        await fill_service(store)
+
+
+async def fill_service(store):
+    """What the set of 0.1.0 lacks: an edited approval, a subagent's question, an unread message and a memory."""
+    session = store.session("service")
+    with contextlib.suppress(agentstate.RunPaused):
+        async with session.turn("Refund and ask") as run:
+            await run.add(Message.assistant(ToolCall("r", "refund", {"order": 7}), ToolCall("h", "helper")))
+            await serve(run, print)
+    await session.approve("r", arguments={"order": 8}, by="support")
+    await session.send("Thanks")
+    await store.memory("owner-2").put("diet", {"is": "vegetarian"})
+
+
+async def serve(run, refund):
+    """The calls of the session "service". Both wait, until they are decided."""
+
+    async def ask(call):
+        async with (child := await run.child(call)).turn("Which colour?") as inner:
+            if len(await child.messages()) == 1:
+                await inner.add(Message.assistant(ToolCall("q", "ask")))
+            for question in await inner.open_calls():
+                await inner.defer(question)
+            await inner.add(reply := Message.assistant((await child.messages())[-1].text))
+        return reply.text
+
+    for call in await run.open_calls():
+        with contextlib.suppress(agentstate.RunPaused):
+            if call.name == "refund":
+                await run.call_tool(call, refund, needs_approval=True)
+            else:
+                await run.call_tool(call, partial(ask, call))
+
 
 async def write_files(folder):
     session = agentstate.connect(folder / "sessions").session("every-kind")
     await export_file(session, folder / "export.jsonl")
-    await agentstate.FileCheckpointStore(folder / "checkpoints").save(
-        await session.snapshot("before", id="before")
-    )
+    snapshot = await session.snapshot("before", id="before")
+    await agentstate.FileCheckpointStore(folder / "checkpoints").save(snapshot)
+    await agentstate.FileCheckpointStore(folder / "encrypted-checkpoints", encryption_key=KEY).save(snapshot)
+
+
+def dump(key):
+    with running_server() as server:
+        asyncio.run(fill(f"{server.url}?schema=golden_store", key))
+        text = subprocess.check_output([program("pg_dump"), "--inserts", "--no-owner", server.url], text=True)
+    # Without comments and psql's own commands, any driver can run it.
+    return re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^(--|\\).*", "", text)).lstrip()
 
 
 def main(folder):
     folder.mkdir(parents=True)
-    for name in ("sessions", "agents.db"):
-        asyncio.run(fill(folder / name))
+    for prefix, key in (("", None), ("encrypted-", KEY)):
+        for name in ("sessions", "agents.db"):
+            asyncio.run(fill(folder / f"{prefix}{name}", key))
+        (folder / f"{prefix}postgres.sql").write_text(dump(key))
     asyncio.run(write_files(folder))
-    shutil.rmtree(folder / "sessions" / ".agentstate" / "locks")
-    (folder / "checkpoints" / ".lock").unlink()
-    with running_server() as server:
-        asyncio.run(fill(f"{server.url}?schema=golden_store"))
-        dump = subprocess.check_output([program("pg_dump"), "--inserts", "--no-owner", server.url], text=True)
-    # Without comments and psql's own commands, any driver can run it.
-    (folder / "postgres.sql").write_text(
-        re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)^(--|\\).*", "", dump)).lstrip()
-    )
+    with (
+        tempfile.TemporaryDirectory() as scratch
+    ):  # Each framework's records, of a turn that waits for an approval.
+        for (driver,) in (each.values for each in labels()):
+            shop = Shop(Path(scratch, driver[1]))
+            for prompt in ("charge 1", "refund 100"):
+                asyncio.run(go(driver, folder / "frameworks" / driver[1], shop, prompt, "pause"))
+    for path in [*folder.rglob("*lock*")]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name == ".lock":
+            path.unlink()
 
 
 if __name__ == "__main__":

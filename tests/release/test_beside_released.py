@@ -9,6 +9,8 @@ import pytest
 
 from agentstate import Message, RunPaused, SessionBusy, connect
 from tests.runs.scripted import Tool, calls
+from tests.spread import LONG
+from tests.test_docs import ROOT
 
 pytestmark = pytest.mark.anyio
 
@@ -167,3 +169,24 @@ async def its_paused_runs_go_on(old, store):
     assert tool.keys == keys[:2]
     assert await texts(turn) == await texts(work) == ["Refund", "", "did 1", "Thanks", "Done."]
     assert await old("read work") == "5 ok"
+
+
+@pytest.mark.skipif(not LONG, reason="starts a process for each page")
+@pytest.mark.usefixtures("released")
+def test_the_manual_and_examples_of_the_first_release_run_on_this_code(tmp_path):
+    wanted = ["README.md", "docs", "examples", "tests/test_docs.py"]
+    archive = subprocess.check_output(["git", "archive", "e2cb4d6", *wanted], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=tmp_path, check=True)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "check": True}
+    subprocess.run([sys.executable, "-m", "pytest", "-k", "not documented"], **options)
+    for name in (
+        "claude_transcripts",
+        "langgraph_approval",
+        "openai_agents_approval",
+        "pydantic_ai_approval",
+    ):
+        (folder := tmp_path / name).mkdir()
+        for _ in range(2):  # The second run gives the approval.
+            subprocess.run(
+                [sys.executable, tmp_path / "examples" / f"{name}.py"], **options | {"cwd": folder}
+            )

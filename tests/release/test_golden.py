@@ -10,23 +10,27 @@ from agentstate import FileCheckpointStore, Message, SequenceConflict, connect
 from agentstate.importing import import_file
 from agentstate.records.codec import ENTRY_TYPES
 from tests.context.validators import check_all
-from tests.release.golden import DESCRIPTION, ENTRIES, ODD
+from tests.integrations.shop import Shop
+from tests.integrations.test_guarantees import go, labels
+from tests.release.golden import DESCRIPTION, ENTRIES, KEY, ODD, serve
 
 pytestmark = pytest.mark.anyio
 
-FORMAT_1 = Path(__file__).parent / "format-1"
+FIRST, SECOND = "format-1", "format-1-0.2.0"
+STORES = ["sessions", "agents.db", "postgres.sql"]
+SINCE_SECOND = [f"{SECOND}/{prefix}{name}" for prefix in ("", "encrypted-") for name in STORES]
 
 
-@pytest.fixture
-def golden(tmp_path):
-    return shutil.copytree(FORMAT_1, tmp_path / "golden")
+def copy(name, folder):
+    source = Path(__file__).parent / name
+    return Path((shutil.copytree if source.is_dir() else shutil.copy)(source, folder / source.name))
 
 
-@pytest.fixture(params=["sessions", "agents.db", "postgres.sql"])
-def source(request, golden):
+@pytest.fixture(params=[*(f"{FIRST}/{name}" for name in STORES), *SINCE_SECOND])
+def source(request, tmp_path):
     """A golden file, and for a dump the location to restore it to."""
     is_dump = request.param.endswith(".sql")
-    return golden / request.param, is_dump and request.getfixturevalue("postgres_location")
+    return copy(request.param, tmp_path), is_dump and request.getfixturevalue("postgres_location")
 
 
 @pytest.fixture
@@ -37,7 +41,9 @@ async def store(source):
         connection = await pytest.importorskip("asyncpg").connect(location.rpartition("schema=")[0][:-1])
         await connection.execute(path.read_text().replace("golden_store", schema))
         await connection.close()
-    async with connect(location or path) as opened:
+    async with connect(
+        location or path, encryption_key=KEY if path.name.startswith("encrypted") else None
+    ) as opened:
         yield opened
 
 
@@ -49,7 +55,11 @@ async def test_everything_is_there(store):
     meta, entries = await store.load("every-kind")
     assert entries == ENTRIES
     assert {name: getattr(meta, name) for name in DESCRIPTION} == DESCRIPTION
-    assert [each.id for each in await store.list()] == ["paused", ODD, "every-kind"]
+    assert [each.id for each in await store.list() if not each.id.startswith("service")] == [
+        "paused",
+        ODD,
+        "every-kind",
+    ]
     assert [each.id for each in await store.list(parent_id="every-kind", owner="owner-1")] == [ODD]
     assert (await store.verify()).ok
     session = store.session("every-kind")
@@ -72,7 +82,7 @@ async def test_keys_and_deletions_are_remembered(store):
 
 
 async def test_the_paused_run_resumes(store):
-    (waiting,) = await store.pending()
+    (waiting,) = [each for each in await store.pending() if each.session_id == "paused"]
     session, refunds = store.session("paused"), []
     await session.approve(waiting)
     async with session.resume() as run:
@@ -83,8 +93,39 @@ async def test_the_paused_run_resumes(store):
     assert await session.paused() is None
 
 
-async def test_the_export_and_the_checkpoint_file_open(golden):
-    store = connect("memory://")
+@pytest.mark.parametrize("source", SINCE_SECOND, indirect=True)
+async def test_a_services_run_goes_on_and_its_memory_is_there(store):
+    [question] = [each for each in await store.pending() if each.status == "needs_answer"]
+    await store.session(question.session_id).answer(question, "Blue")
+    async with store.session("service").turn() as run:
+        await serve(run, lambda order: f"Refunded {order}")
+        check_all(view := await run.context())
+    *_, refund, answer, sent = [each.text for each in view]
+    assert (refund.endswith("Refunded 8"), answer, sent) == (True, "Blue", "Thanks")
+    assert [(item.key, item.value) for item in await store.memory("owner-2").search("vegetarian")] == [
+        ("diet", {"is": "vegetarian"})
+    ]
+
+
+@pytest.mark.parametrize("driver", [*labels()])
+async def test_each_framework_goes_on_from_its_records(driver, tmp_path):
+    location, shop = copy(f"{SECOND}/frameworks/{driver[1]}", tmp_path), Shop(tmp_path / "shop.jsonl")
+    async with connect(location) as store:
+        [call] = await store.pending()
+        await store.session(call.session_id).approve(call)
+        await go(driver, location, shop, None, "pause")
+        assert (shop.effects, await store.runs()) == (["refund 100"], [])
+    assert "receipt for 1\n" in shop.told
+
+
+async def test_the_encrypted_checkpoint_file_opens(tmp_path):
+    checkpoints = FileCheckpointStore(copy(f"{SECOND}/encrypted-checkpoints", tmp_path), encryption_key=KEY)
+    assert (await checkpoints.load("before")).state == {"plan": {"step": 1}}
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+async def test_the_export_and_the_checkpoint_file_open(release, tmp_path):
+    store, golden = connect("memory://"), copy(release, tmp_path)
     await import_file(store, golden / "export.jsonl")
     assert (await store.load("every-kind")).entries == ENTRIES
     snapshot = await FileCheckpointStore(golden / "checkpoints").load("before")
