@@ -1,5 +1,6 @@
 """Reads the fields of outside JSON: checked copies, with the path of the value in every error."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ Json: TypeAlias = dict[str, Any]
 
 ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _ANY_ROLE = {*ROLES, "tool", "function", "model", "tool_result"}
+_A_COUNT = re.compile(r"\.usage\w*\.[\w.]*(tokens|token_?count)$", re.IGNORECASE)
 _WHOLE = re.compile(r"\s*([0-9]{1,18})(\.0*)?\s*")
 _MAX_DEPTH = MAX_DEPTH - 10  # Leaves room for the levels that a record puts around what it keeps.
 _NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", type(None): "null"}
@@ -97,8 +99,10 @@ def mappings(values: object) -> list[Mapping[str, Any]]:
 
 
 def _copy(value: Any, path: str, depth: int) -> Any:
-    if value is None or type(value) in (str, int, float, bool):
+    if value is None or type(value) in (str, int, bool):
         return value
+    if type(value) is float:  # A table's empty cell is often saved as NaN, which cannot be stored.
+        return value if math.isfinite(value) or not _A_COUNT.search(path) else str(value)
     if isinstance(value, str):
         return str.__str__(value)
     if depth > _MAX_DEPTH:

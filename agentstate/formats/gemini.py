@@ -7,6 +7,7 @@ from typing import Any
 
 from agentstate.context.turns import FAILED
 from agentstate.context.valid import Repair
+from agentstate.errors import FormatError
 from agentstate.formats import _attachments
 from agentstate.formats._content import Residue, dump, encode_each, media_type, parse, split_url, without_none
 from agentstate.formats._fields import (
@@ -128,7 +129,11 @@ def _as_content(value: Any) -> Any:
 def _read(raw: Json, path: str) -> Message:
     if "candidates" not in raw and _key(raw, "prompt_feedback") not in raw:
         return _read_content(raw, path)
-    [(candidate, at)] = each_of(raw, "candidates", path)[:1] or [({}, path)]
+    if len(candidates := each_of(raw, "candidates", path)) > 1:
+        raise FormatError(
+            f"{path}.candidates has {len(candidates)} candidates, not 1; decode the content of one"
+        )
+    [(candidate, at)] = candidates or [({}, path)]
     content = optional(candidate, "content", at, dict) or {}
     message = _read_content({"parts": []} | content | {"role": "model"}, f"{at}.content")
     message.model, message.provider = optional(raw, _key(raw, "model_version"), path, str), _PROVIDER

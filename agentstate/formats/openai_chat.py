@@ -217,6 +217,8 @@ def _read_calls(raw: Json, path: str) -> list[Part]:
 
 def _read_call(raw: Json, path: str) -> Part:
     kind = optional(raw, "type", path, str) or "function"
+    if kind != role_name(kind) in ("function", "custom"):  # A request takes no other spelling.
+        raw["type"] = kind = role_name(kind)
     if kind not in ("function", "custom"):
         return _RESIDUE.note(_RESIDUE.unknown(raw), kind="call")
     call_id, body = optional(raw, "id", path, str) or "", field(raw, kind, path, dict)

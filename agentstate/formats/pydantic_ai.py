@@ -222,6 +222,8 @@ def _write_result(result: ToolResult) -> Any:
     if isinstance(result.content, str):
         value = parse(result.content) if shape == "json" else None
         return value if shape == "json" and dump(value) == result.content else result.content
+    if result.content and shape is None and all(type(part) is Text for part in result.content):
+        return result.text  # A list of strings would reach the model as JSON.
     items = [(part, _write_item(part)) for part in result.content]
     kept = [item for part, item in items if item is not None or _RESIDUE.owns(part)]
     return kept[0] if shape == "single" and len(kept) == 1 else kept

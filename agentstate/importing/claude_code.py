@@ -9,7 +9,7 @@ from typing import Any
 from agentstate.errors import FormatError
 from agentstate.formats import claude_code
 from agentstate.formats._claude_chain import Chain, is_turn, title_words
-from agentstate.formats._fields import Json, field, own_object
+from agentstate.formats._fields import Json, field, own_object, role_name
 from agentstate.importing.files import Document, parse_documents
 from agentstate.importing.found import Found, Reading, as_title, digest_of
 from agentstate.records.entries import Message, SessionEntry
@@ -49,9 +49,12 @@ def read(text: str) -> Reading | None:
         except FormatError as error:
             skipped.append(f"line {number}: {error}")
             continue
+        if (kind := role_name(line["type"])) in _TURNS:
+            line["type"] = kind
         lines.append(line)
         decoded.append(claude_code.decode_line(line))
-        if is_turn(line) and not isinstance(decoded[-1], Message):
+        has_message = is_turn(line) or (kind not in _TURNS and isinstance(line.get("message"), dict))
+        if has_message and not isinstance(decoded[-1], Message):
             skipped.append(f"line {number}: its message cannot be read, so it is kept as a Custom entry")
     said = [
         line

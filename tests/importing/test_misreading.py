@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agentstate import FormatError, Usage, connect
+from agentstate import FormatError, Message, Text, Usage, connect
 from agentstate.formats import (
     anthropic,
     bedrock,
@@ -72,6 +72,23 @@ def test_a_role_is_read_however_it_was_typed(format):
     assert format.encode(format.decode(typed)) == clean
 
 
+def test_a_calls_type_is_read_however_it_was_typed():
+    call = {"id": "c", "type": " Function", "function": {"name": "ls", "arguments": "{}"}}
+    [message] = openai_chat.decode({"role": "assistant", "tool_calls": [call]})
+    assert [each.name for each in message.tool_calls] == ["ls"]
+    assert openai_chat.encode([message])[0]["tool_calls"][0]["type"] == "function"
+
+
+def test_no_candidate_is_dropped_unseen():
+    with pytest.raises(FormatError, match="2 candidates"):
+        gemini.decode({"candidates": [{"content": {"parts": [{"text": text}]}} for text in "ab"]})
+
+
+def test_a_result_of_several_texts_stays_text_in_pydantic_ai():
+    written = pydantic_ai.encode([Message.tool("c", [Text("one"), Text("two")], name="ls")])
+    assert pydantic_ai.decode(written)[0].text == "one\ntwo"
+
+
 def replies(count):
     chat = {"choices": [{"message": {"role": "assistant", "content": "Hi"}}]}
     usage, text = {"output_tokens": count}, {"role": "assistant", "content": "Hi"}
@@ -99,7 +116,8 @@ def replies(count):
 
 
 @pytest.mark.parametrize(
-    ("count", "read"), [(25.0, 25), ("25", 25), (" 25.0", 25), ("many", None), (2.5, None), (True, None)]
+    ("count", "read"),
+    [(25.0, 25), ("25", 25), (" 25.0", 25), ("many", None), (2.5, None), (True, None), (float("nan"), None)],
 )
 def test_a_count_of_tokens_is_read_or_costs_only_the_usage(count, read):
     for format, reply in replies(count):
