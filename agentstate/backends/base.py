@@ -241,6 +241,10 @@ class Backend(ABC):
     async def read(self, id: str, selection: Selection, sink: Sink) -> SessionMeta:
         """Feed the selected rows to `sink`, all as of one moment, or raise `SessionNotFound`."""
 
+    async def meta(self, id: str) -> SessionMeta:
+        """A session's metadata as it is stored, without any row."""
+        return await self.read(id, Selection(last=0), lambda positions, payloads: None)
+
     async def read_many(self, reads: Sequence[Read]) -> builtins.list[SessionMeta | AgentStateError]:
         """The outcome of each of some small reads. A backend may save round trips here."""
         outcomes: builtins.list[SessionMeta | AgentStateError] = []
@@ -255,9 +259,9 @@ class Backend(ABC):
     async def list(self, options: ListOptions) -> Listing:
         """A page of sessions, newest first."""
 
+    @abstractmethod
     async def changes(self, cursor: Any) -> Changes:
         """What has changed since the call that gave `cursor`, which is None at first."""
-        return Changes(None, None)
 
     async def recent(self, cursor: Any) -> Changes:
         """`changes`, for a reader that asks many times a second. It may report some writes late."""
@@ -278,7 +282,7 @@ class Backend(ABC):
         """Another backend for this location, which expects an encrypted store there."""
         raise Unsupported(f"{self.location} cannot be opened twice")
 
-    async def owe_erasure(self, id: str) -> None:  # noqa: B027 (by default, every session is always due)
+    async def owe_erasure(self, id: str) -> None:  # noqa: B027 (memory keeps no leftovers)
         """Have `leftovers` name a session until its next `erase`, even if this process dies first."""
 
     async def leftovers(self, ids: Collection[str], holds: Holds) -> dict[str, bool]:
@@ -287,7 +291,7 @@ class Backend(ABC):
         One is owed, or a secret is in what no read returns: a set-aside tail, repair's originals, earlier
         metadata. If it is in free space, the next `erase` clears that, whatever its ids.
         """
-        return dict.fromkeys(ids, False)
+        return {}
 
     @abstractmethod
     async def close(self) -> None:
@@ -389,11 +393,6 @@ def require_format(location: str, found: object, expected: int) -> None:
             f"{location} is not encrypted, so open it without a key. To encrypt its sessions, copy them to "
             "a new store that has the key: store.copy(connect(NEW_STORE, encryption_key=key))"
         )
-    raise _newer_format(location, found)
-
-
-def _newer_format(location: str, version: object) -> VersionError:
-    """The error for storage that a newer release laid out."""
-    return VersionError(
-        f"{location} has format {version}, and this release reads format {FORMAT_VERSION}: upgrade agentstate"
+    raise VersionError(
+        f"{location} has format {found}, and this release reads format {FORMAT_VERSION}: upgrade agentstate"
     )

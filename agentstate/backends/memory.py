@@ -4,7 +4,7 @@ import builtins
 import itertools
 import threading
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import anyio.lowlevel
@@ -15,7 +15,6 @@ from agentstate.backends.base import (
     Append,
     Backend,
     Changes,
-    Holds,
     Keyring,
     Listing,
     Read,
@@ -202,9 +201,6 @@ class MemoryBackend(Backend):
                 del self._changes[id]
                 self._note_change(key_digest(id))
             return log is not None
-
-    async def leftovers(self, ids: Collection[str], holds: Holds) -> dict[str, bool]:
-        return {}
 
     async def close(self) -> None:
         """The sessions stay, as they do on disk."""

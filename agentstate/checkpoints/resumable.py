@@ -18,7 +18,7 @@ from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Custom, Message, Rewind, SessionEntry, billed
 from agentstate.records.meta import LoadOptions, SessionMeta, format_session_id
 from agentstate.records.parts import Part, ToolResult
-from agentstate.records.runs import RunMark
+from agentstate.records.runs import RunMark, open_mark
 from agentstate.records.values import check_storable
 
 _NAME = "agentstate.resumable"
@@ -266,7 +266,6 @@ async def _batch(
     if not messages or not meta.entry_count:
         return entries
     options = LoadOptions(entry_types=[RunMark, Rewind], last_n_entries=1)
-    for mark in (await views.load_or_empty(log, meta.id, options)).entries:
-        if isinstance(mark, RunMark) and mark.is_open:
-            raise SessionPaused(f"session {meta.id!r} has an open run: finish or abandon it before a restore")
+    if open_mark((await views.load_or_empty(log, meta.id, options)).entries):
+        raise SessionPaused(f"session {meta.id!r} has an open run: finish or abandon it before a restore")
     return [Rewind(0), *entries]

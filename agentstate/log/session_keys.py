@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Sequence
 
-from agentstate.backends.base import KEYRING_HEADER, Backend, Selection, key_digest, outcome
+from agentstate.backends.base import KEYRING_HEADER, Backend, key_digest, outcome
 from agentstate.errors import AgentStateError, CorruptSession, EncryptionError, SessionNotFound
 from agentstate.log.cipher import KEY_BYTES, Key, seal, unseal, wrong_key
 
@@ -84,7 +84,7 @@ class SessionKeys:
 
     async def _require_session(self, id: str) -> None:
         with contextlib.suppress(CorruptSession):
-            await self._backend.read(id, Selection(last=0), lambda positions, payloads: None)
+            await self._backend.meta(id)
 
     async def to_read(self, id: str) -> Key:
         """A session's key. Raises `SessionNotFound` if there is neither a key nor a session."""

@@ -5,16 +5,16 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from agentstate.backends.columns import micros
 from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict, StorageError
 from agentstate.log import checks, pages, views
 from agentstate.log.base import SessionLog
 from agentstate.log.checks import OnError
-from agentstate.records.base import EPOCH
 from agentstate.records.entries import (
     Custom,
     Message,
@@ -124,7 +124,7 @@ class _Calls:
             revision = usage.total_tokens if usage else 0
             if not (key := response_of(entry)):
                 # A copy keeps its time. The words tell apart calls that a coarse clock gave the same one.
-                key = _micros(entry.timestamp), revision if usage else float(cost or 0)
+                key = micros(entry.timestamp), revision if usage else float(cost or 0)
                 words = self._digest(_words(entry))
                 key = key, self._occurrence(self._digest([key, words]))
         elif isinstance(entry, Custom):
@@ -134,7 +134,7 @@ class _Calls:
             return None
         used = usage or Usage()
         counts = used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens
-        where = self._digest(key), words, self._sessions, _micros(entry.timestamp)
+        where = self._digest(key), words, self._sessions, micros(entry.timestamp)
         # As text, since a count may be too large for a column.
         return *where, float(revision), *map(str, counts), cost, usage is not None or cost is not None
 
@@ -144,7 +144,7 @@ class _Calls:
     async def totals(self, since: datetime | None = None, until: datetime | None = None) -> UsageTotals:
         """The sums over the calls of the selected sessions."""
         rows = self._database.execute(
-            _SELECT, {"since": since and _micros(since), "until": until and _micros(until)}
+            _SELECT, {"since": since and micros(since), "until": until and micros(until)}
         )
         return await views.off_loop(
             self._database.total_changes,
@@ -154,10 +154,6 @@ class _Calls:
 
 def _words(message: Message) -> object:
     return message.text, message.model, [call.id for call in message.tool_calls]
-
-
-def _micros(time: datetime) -> int:
-    return (time - EPOCH) // timedelta(microseconds=1)
 
 
 @contextmanager

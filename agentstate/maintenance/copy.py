@@ -264,10 +264,10 @@ async def _same_last_write(source: _Side, target: _Side, id: str) -> bool:
     if not (source.rows and target.rows):
         return False
     try:
-        there = await target.rows.backend.read(id, Selection(last=0), Fingerprint().add)
+        there = await target.rows.backend.meta(id)
     except SessionNotFound:
         return False
-    return there == await source.rows.backend.read(id, Selection(last=0), Fingerprint().add)
+    return there == await source.rows.backend.meta(id)
 
 
 def _content(meta: SessionMeta) -> SessionMeta:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import anyio.to_thread
 from msgspec.structs import replace
 
-from agentstate.backends.base import Recovery, Row, Scan, Selection
+from agentstate.backends.base import Recovery, Row, Scan
 from agentstate.errors import AgentStateError, CorruptSession, EncryptionError, SessionNotFound, Unsupported
 from agentstate.log import views
 from agentstate.log.base import SessionLog
@@ -54,9 +54,7 @@ async def _key_error(log: SessionLog) -> EncryptionError | None:
     if rows := (await log.capabilities()).rows:
         with contextlib.suppress(AgentStateError):
             try:
-                await rows.backend.read(
-                    "", Selection(last=0), lambda positions, payloads: None
-                )  # No session's id.
+                await rows.backend.meta("")  # No session's id.
             except EncryptionError as error:
                 return error
     return None

@@ -45,7 +45,7 @@ def opening(start: int, **fields: Any) -> RunMark:
     return RunMark("started", uuid.uuid4().hex, start, **fields)
 
 
-def posting(ledger: Ledger, messages: Sequence[Message], interrupt: bool = False) -> list[SessionEntry]:
+def posting(ledger: Ledger, messages: Sequence[Message], interrupt: bool) -> list[SessionEntry]:
     """The entries that put messages in the inbox."""
     journal = ledger.journal or Journal(opening(ledger.meta.entry_count))
     if messages and len(journal.inbox) + len(messages) > MAX_UNREAD:

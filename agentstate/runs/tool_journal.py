@@ -151,7 +151,7 @@ class ToolJournal:
             while True:
                 running = await ledger.running()
                 self._require_held(ledger)
-                journal, found, entries = await self._find(ledger, call, scope, {"context": context}, key)
+                journal, found, entries = await self._find(ledger, call, scope, context, key)
                 had_result, was_unknown = found.result is not None, found.status() == "unknown"
                 if found.result:
                     break
@@ -304,8 +304,7 @@ class ToolJournal:
         while True:
             ledger, journal, batch, found = await self._open(), None, [], []
             for call in wanted:
-                about = {"context": context}
-                journal, each, entries = await self._find(ledger, call, scope, about, None, journal)
+                journal, each, entries = await self._find(ledger, call, scope, context, None, journal)
                 batch += entries
                 if needs == "answer" and not (each.result or each.deferral):
                     batch += _applied(each, each.step("deferred", key=each.key))
@@ -455,7 +454,7 @@ class ToolJournal:
         ledger: Ledger,
         call: ToolCall,
         scope: str,
-        about: dict[str, Any],
+        context: Any,
         key: str | None,
         journal: Journal | None = None,
     ) -> tuple[Journal, Call, list[SessionEntry]]:
@@ -484,7 +483,7 @@ class ToolJournal:
             return journal, earlier, entries if journal.calls else []
         step = ToolStep("announced", journal.mark.start, len(journal.calls), name, call=call)
         step.key = earlier.key if earlier and earlier.started else key or uuid.uuid4().hex
-        step.data = {"scope": scope} | {field: value for field, value in about.items() if value is not None}
+        step.data = {"scope": scope} | ({} if context is None else {"context": context})
         found = journal.announce(step)
         entries.append(step)
         if earlier and earlier.started:  # Its run was ended by a fork or a repair.

@@ -279,10 +279,7 @@ class FileIndex(SearchIndex):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         text = None if path is None else path_text(path, "path must name a folder")
-        try:
-            self._root = text and os.path.realpath(os.path.expanduser(text))
-        except UnicodeError as error:
-            raise InvalidValue(f"path must name a folder, not {text!r}") from error
+        self._root = text and os.path.realpath(os.path.expanduser(text))
         self._store: str | None = None
         self._is_attached = False
         self._erasures = 0

@@ -96,8 +96,7 @@ def filters_of(options: SessionSearchOptions) -> Filters:
     if options.max_results is None:
         raise InvalidValue("max_results must be a number, not None")
     checks.number(options.max_results, "max_results")
-    if not isinstance(options.all_terms, bool):
-        raise InvalidValue(f"all_terms must be True or False, not {brief(options.all_terms)}")
+    checks.flag(options.all_terms, "all_terms")
     groups = []
     if options.session_ids is not None:
         groups.append(frozenset(map(session_key, _strings(options.session_ids, "session_ids"))))

@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 from agentstate.backends.columns import blob
-from agentstate.backends.postgres.connection import Link, NoStore
+from agentstate.backends.postgres.connection import Link
 from agentstate.backends.postgres.schema import Connection, lock_number, meta_of
 from agentstate.backends.postgres.settings import Settings
 from agentstate.errors import CorruptSession
@@ -331,8 +331,7 @@ class PostgresIndex(SearchIndex):
                     await connection.execute(self._settings.sql(statement), reader, cursor)
 
         if not self._memory:
-            with contextlib.suppress(NoStore):
-                await self._link.read(write)
+            await self._link.read_or(write, None)
 
     async def erase(self, keys: Collection[str]) -> None:
         async def work(connection: Connection) -> None:
@@ -347,8 +346,7 @@ class PostgresIndex(SearchIndex):
 
         if self._memory:
             await self._memory.erase(keys)
-        with contextlib.suppress(NoStore):
-            await self._link.read(work)
+        await self._link.read_or(work, None)
 
     async def _epoch(self) -> object:
         """The tables need none: an update compares generations, under the lock that `erase` takes."""
@@ -376,10 +374,7 @@ class PostgresIndex(SearchIndex):
                 self._memory = self._memory or WhooshIndex()
             raise IndexLost("the search index's tables could not be used")
 
-        try:
-            return await self._link.read(guarded)
-        except NoStore:
-            return without_store
+        return await self._link.read_or(guarded, without_store)
 
     async def _checked(self, work: Callable[[Connection], Awaitable[T]], connection: Connection) -> T:
         is_own_check = work == self._identity  # One statement, which saves a transaction's round trips.

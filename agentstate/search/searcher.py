@@ -416,12 +416,10 @@ class Searcher:
         options: SessionSearchOptions,
         on_progress: OnProgress | None,
         on_error: OnError | None,
-        rerank: Rerank | None = None,
+        rerank: Rerank | None,
     ) -> list[SessionHit]:
         """The hits, best first."""
         filters = filters_of(options)
-        if not all(each is None or callable(each) for each in (on_progress, on_error)):
-            raise InvalidValue("on_progress and on_error must be functions")
         if self._seen and isinstance(text, str) and len(text) <= _SHORT_QUERY:
             query = parse(text, all_terms=options.all_terms)
         else:  # The first query loads the stemmer.

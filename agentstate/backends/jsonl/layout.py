@@ -17,7 +17,7 @@ from agentstate.backends.base import (
     not_a_store,
     require_format,
 )
-from agentstate.errors import EncryptionError, StorageError
+from agentstate.errors import EncryptionError
 
 SUFFIX = ".jsonl"
 
@@ -75,13 +75,7 @@ class Folder:
 
     def check(self) -> None:
         """Refuse a store of another format, and a folder of other programs' transcripts that never was a store."""
-        if self._is_store:
-            return
-        try:
-            os.fsencode(self.path)
-        except UnicodeEncodeError as error:
-            raise StorageError(f"{self.path!r} cannot be a path on this system: {error.reason}") from error
-        if self._has_marker():
+        if self._is_store or self._has_marker():
             return
         if not self._is_checked and (file := _foreign_file(self.path)):
             name = os.path.relpath(file, self.path)

@@ -15,8 +15,6 @@ def owe_erasure(files: Files, durable: bool) -> None:
     """See `Backend.owe_erasure`."""
     with disk.translating("write", files.erasing):
         disk.add_to_file(files.erasing, [], durable=durable)
-        if durable:
-            disk.sync_folder(files.folder.path)
 
 
 def find(sessions: list[Files], holds: Holds) -> dict[str, bool]:
