@@ -1,4 +1,4 @@
-"""One module for each agent framework. Each needs its extra, and uses only the public API."""
+"""One module for each agent framework. Each needs its extra."""
 
 import contextlib
 from collections.abc import Iterator

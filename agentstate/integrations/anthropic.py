@@ -1,6 +1,7 @@
 """Anthropic's memory tool, over an owner's memory. A file is an item under its path, and folders are implied."""
 
 import itertools
+from abc import abstractmethod
 from collections import Counter
 from functools import partial
 from typing import Any, get_args
@@ -97,9 +98,9 @@ class _Command(msgspec.Struct, tag_field="command"):
     def apply(self, files: _Files) -> None:
         """Note the changes in `files`, or raise `ToolError`."""
 
+    @abstractmethod
     def result(self, files: _Files) -> str:
         """What the model is told. That of a change must not depend on `files`, since a replay gives it again."""
-        raise NotImplementedError
 
 
 class _View(_Command, tag="view"):

@@ -9,12 +9,10 @@ from urllib.parse import quote
 
 from agentstate import (
     InvalidValue,
-    LoadedSession,
     LoadOptions,
     SequenceConflict,
     SessionEntry,
     SessionMeta,
-    SessionNotFound,
     SessionStore,
     State,
 )
@@ -22,7 +20,9 @@ from agentstate.errors import WrongType
 from agentstate.formats import claude_code
 from agentstate.formats._claude_chain import Chain
 from agentstate.integrations import checked_store, requires
+from agentstate.log.views import load_or_empty
 from agentstate.records.base import brief
+from agentstate.records.meta import MAX_ID_LENGTH
 
 with requires("claude"):
     import claude_agent_sdk as sdk
@@ -32,7 +32,6 @@ __all__ = ["AgentStateTranscripts"]
 _SUMMARY = "agentstate.claude.summary"
 _PROJECT, _SESSION, _SUBPATH = (f"agentstate.claude.{name}" for name in ("project", "session", "subpath"))
 _LATEST_SUMMARY = LoadOptions(entry_types=[f"state:{_SUMMARY}"], last_n_entries=1)
-_MAX_ID_LENGTH = 512
 _REMEMBERED_TRANSCRIPTS = 256
 
 
@@ -68,7 +67,7 @@ class AgentStateTranscripts(sdk.SessionStore):
                 f"a key's project_key, session_id and any subpath must be strings: {brief(key)}"
             )
         id = ":".join(["claude", *(quote(str(name), errors="surrogatepass") for name in names)])
-        return id if len(id) <= _MAX_ID_LENGTH else f"claude:{hashlib.sha256(id.encode()).hexdigest()}"
+        return id if len(id) <= MAX_ID_LENGTH else f"claude:{hashlib.sha256(id.encode()).hexdigest()}"
 
     async def append(self, key: sdk.SessionKey, entries: list[sdk.SessionStoreEntry]) -> None:
         """Store lines and the new summary as one batch.
@@ -82,7 +81,7 @@ class AgentStateTranscripts(sdk.SessionStore):
         """
         id, decoded = self.session_id(key), claude_code.decode(entries)
         while decoded:
-            meta, summaries = await self._load(id, _LATEST_SUMMARY)
+            meta, summaries = await load_or_empty(self._store, id, _LATEST_SUMMARY)
             chain = await self._chain(meta, is_subagent=key.get("subpath") is not None)
             if fresh := _unseen(chain, decoded):
                 batch = chain.entries(fresh)
@@ -105,7 +104,7 @@ class AgentStateTranscripts(sdk.SessionStore):
         Raises:
             InvalidValue: The key is malformed.
         """
-        meta, entries = await self._load(self.session_id(key), LoadOptions())
+        meta, entries = await load_or_empty(self._store, self.session_id(key), LoadOptions())
         return cast(list[sdk.SessionStoreEntry], claude_code.encode(entries)) if meta.sequence else None
 
     async def list_sessions(self, project_key: str) -> list[sdk.SessionStoreListEntry]:
@@ -117,7 +116,7 @@ class AgentStateTranscripts(sdk.SessionStore):
         """The SDK's summary of each main transcript of the project `project_key`, without reading its lines."""
         found: list[sdk.SessionSummaryEntry] = []
         for listed in await self._list({_PROJECT: project_key, _SUBPATH: None}):
-            meta, summaries = await self._load(listed.id, _LATEST_SUMMARY)
+            meta, summaries = await load_or_empty(self._store, listed.id, _LATEST_SUMMARY)
             found += [
                 {"session_id": listed.metadata[_SESSION], "mtime": _mtime(meta), "data": summary.data}
                 for summary in summaries
@@ -160,12 +159,6 @@ class AgentStateTranscripts(sdk.SessionStore):
     async def _list(self, metadata: dict[str, Any]) -> list[SessionMeta]:
         # A fork made with agentstate has its parent's metadata, but is not that transcript.
         return [meta for meta in await self._store.list(metadata=metadata) if meta.parent_position is None]
-
-    async def _load(self, id: str, options: LoadOptions) -> LoadedSession:
-        try:
-            return await self._store.load(id, options)
-        except SessionNotFound:
-            return LoadedSession(SessionMeta(id), [])
 
     async def _chain(self, meta: SessionMeta, *, is_subagent: bool) -> Chain:
         """The log as of `meta`, for one caller. It reads only what was stored since this object last looked."""

@@ -182,6 +182,18 @@ class Index:
         return found
 
 
+async def make_vectors(items: Items, embed: Embed, keys: Collection[str]) -> None:
+    """Embed some items as they are stored, so that the embedder is not given what a redactor took out."""
+    try:
+        texts = [
+            text for key in keys if (stored := (await items.get(key))[2]) for text in stored.searched(key)
+        ]
+        [probe] = await vectors.embedded(embed, [PROBE])
+        await (await Index.of(items)).vectors_of(items, embed, probe, texts)
+    except Exception as error:  # The items are stored, and the next search tries again.
+        logger.warning("A memory could not be embedded: %s", type(error).__name__)
+
+
 def _has_phrases(terms: words.Terms, query: words.Query) -> bool:
     text = f" {' '.join(terms.sequence)} "
     return all(

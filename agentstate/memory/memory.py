@@ -14,9 +14,9 @@ from agentstate.context.agent_tool import AgentTool
 from agentstate.log import checks
 from agentstate.log.base import SessionLog
 from agentstate.memory import vectors
-from agentstate.memory.index import Held, Index
+from agentstate.memory.index import Held, Index, make_vectors
 from agentstate.memory.items import Items, MemoryItem, Stored, deleting, writing
-from agentstate.memory.vectors import PROBE, Embed
+from agentstate.memory.vectors import Embed
 from agentstate.records import json_text
 from agentstate.records.base import now_utc
 from agentstate.records.values import check_storable, copied, to_json_value
@@ -117,18 +117,8 @@ class Memory:
         stored = Stored.of(state)
         assert stored
         if self._embed:
-            await self._make_vectors(self._embed, key)
+            await make_vectors(self._items, self._embed, [key])
         return stored.as_item(state)
-
-    async def _make_vectors(self, embed: Embed, key: str) -> None:
-        try:
-            # From what is stored, so that the embedder is not given what a redactor took out.
-            _, _, stored = await self._items.get(key)
-            [probe] = await vectors.embedded(embed, [PROBE])
-            index = await Index.of(self._items)
-            await index.vectors_of(self._items, embed, probe, stored.searched(key) if stored else ())
-        except Exception as error:  # The item is stored, and the next search tries again.
-            logger.warning("A memory could not be embedded: %s", type(error).__name__)
 
     async def get(self, key: str) -> MemoryItem | None:
         """The item under `key`, or None. The cost does not depend on the number of items."""

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -22,6 +22,7 @@ from agentstate.integrations.langgraph._saver import AgentStateSaver
 from agentstate.integrations.langgraph._thread import config_of
 from agentstate.integrations.langgraph._tools import CHECKPOINTER, DURABILITY, Execution, namespace_of
 from agentstate.records.base import brief
+from agentstate.runs.calls import Policy
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -66,8 +67,7 @@ class AgentStateMiddleware(AgentMiddleware):
         needs_answer: Tools = (),
         approved_value: Any = True,
     ) -> None:
-        if if_unknown not in get_args(IfUnknown):
-            raise InvalidValue(f"if_unknown is 'pause', 'retry' or 'report', not {brief(if_unknown)}")
+        Policy.of(False, None, if_unknown)
         if not isinstance(compactor, SummarizingCompactor | None):
             raise InvalidValue(f"compactor must be a SummarizingCompactor, not {brief(compactor)}")
         self._store, self._if_unknown, self._compactor = checked_store(store), if_unknown, compactor

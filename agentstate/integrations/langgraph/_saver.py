@@ -38,7 +38,6 @@ from agentstate import (
     LoadOptions,
     SequenceConflict,
     SessionMeta,
-    SessionNotFound,
     SessionStore,
     SyncSessionStore,
     Unsupported,
@@ -58,7 +57,7 @@ from agentstate.integrations.langgraph._thread import (
     keeping,
     writes_batch,
 )
-from agentstate.log.views import off_loop
+from agentstate.log.views import load_or_empty, off_loop
 from agentstate.records.base import brief
 from agentstate.records.runs import closing_for_copy
 
@@ -118,16 +117,14 @@ class _Threads:
             return locked()
         return await (run_sync(locked) if thread.lock.locked() else off_loop(messages, locked))
 
-    async def _load(self, id: str, options: LoadOptions | None = None) -> LoadedSession:
-        try:
-            return await self._store.load(id, options)
-        except SessionNotFound:
-            return LoadedSession(SessionMeta(id), [])
-
     async def _ids(self) -> list[str]:
         """The sessions that are threads."""
         probe = LoadOptions(entry_types=[f"custom:{NAME}"], last_n_entries=1)
-        return [meta.id for meta in await self._store.list() if (await self._load(meta.id, probe)).entries]
+        return [
+            meta.id
+            for meta in await self._store.list()
+            if (await load_or_empty(self._store, meta.id, probe)).entries
+        ]
 
     async def _read(self, id: str) -> Thread:
         """The index of a thread, up to date."""
@@ -135,8 +132,8 @@ class _Threads:
         thread = slot[0]
         while True:
             seen = thread.meta
-            loaded = await self._load(
-                id, LoadOptions(entry_types=ENTRY_TYPES, after_position=seen.entry_count - 1)
+            loaded = await load_or_empty(
+                self._store, id, LoadOptions(entry_types=ENTRY_TYPES, after_position=seen.entry_count - 1)
             )
             if await self._locked(thread, partial(self._take, thread, seen, loaded), len(loaded.entries)):
                 slot[0] = thread
@@ -277,7 +274,7 @@ class _Threads:
 
     async def copy(self, source: str, target: str) -> None:
         """Start a thread as a copy of another."""
-        meta, entries = await self._load(source)
+        meta, entries = await load_or_empty(self._store, source)
         if not meta.sequence:
             return
         copy = SessionMeta(target, meta.title, version=meta.version, owner=meta.owner, metadata=meta.metadata)
@@ -294,7 +291,9 @@ class _Threads:
         """Bring a thread up to date with its original in one commit. Returns its index, and whether it grew."""
         while True:
             thread = Thread(id)
-            thread.catch_up(await self._load(id, LoadOptions(entry_types=ENTRY_TYPES)), self._serde)
+            thread.catch_up(
+                await load_or_empty(self._store, id, LoadOptions(entry_types=ENTRY_TYPES)), self._serde
+            )
             entries = await copied_entries(thread, self._serde, keys, read)
             with contextlib.suppress(SequenceConflict):
                 if entries:
@@ -327,7 +326,7 @@ class _Threads:
 
     async def _keep(self, id: str, choose: Callable[[Thread], list[Key]]) -> None:
         while True:
-            loaded, thread = await self._load(id), Thread(id)
+            loaded, thread = await load_or_empty(self._store, id), Thread(id)
             thread.catch_up(loaded, self._serde)
             if len(wanted := choose(thread)) == len(thread.checkpoints):
                 return

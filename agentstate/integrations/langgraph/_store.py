@@ -33,7 +33,7 @@ from agentstate._io import portal
 from agentstate.integrations import checked_store
 from agentstate.log import checks, views
 from agentstate.memory import vectors
-from agentstate.memory.index import Held, Index
+from agentstate.memory.index import Held, Index, make_vectors
 from agentstate.memory.items import Items, deleting, writing
 from agentstate.memory.vectors import PROBE, Embed
 from agentstate.records.base import brief, now_utc
@@ -235,13 +235,7 @@ async def _write(items: Items, states: dict[str, State], embedder: _Embedder | N
         return
     await items.write(entries)
     if embedder and any(each.data and each.data.get("texts") for each in entries):
-        try:  # From what is stored, so that the embedder is not given what a redactor took out.
-            stored = [(await items.get(key))[2] for key in states]
-            [probe] = await vectors.embedded(embedder.documents, [PROBE])
-            texts = {text for each in stored if each for text in each.texts or ()}
-            await (await Index.of(items)).vectors_of(items, embedder.documents, probe, texts)
-        except Exception as error:  # The items are stored, and the next search tries again.
-            logger.warning("A memory could not be embedded: %s", type(error).__name__)
+        await make_vectors(items, embedder.documents, states)
 
 
 async def _renew(items: Items, held: Held) -> None:

@@ -13,13 +13,12 @@ from agentstate import (
     LoadOptions,
     Message,
     SessionMeta,
-    SessionNotFound,
     SessionStore,
     State,
 )
 from agentstate.context.live import viewing
 from agentstate.formats import pydantic_ai
-from agentstate.log.views import off_loop
+from agentstate.log.views import load_or_empty, off_loop
 
 T = TypeVar("T")
 
@@ -43,10 +42,9 @@ class Stored(NamedTuple):
 
 async def read(store: SessionStore, id: str) -> Stored:
     """The latest record."""
-    try:
-        meta, states = await store.load(id, LoadOptions(entry_types=[f"state:{RECORD}"], last_n_entries=1))
-    except SessionNotFound:
-        return Stored(SessionMeta(id))
+    meta, states = await load_or_empty(
+        store, id, LoadOptions(entry_types=[f"state:{RECORD}"], last_n_entries=1)
+    )
     if not states or not isinstance(state := states[0], State):
         return Stored(meta)
     if state.data is None:
