@@ -7,27 +7,29 @@ overwrites anything, so an edit to a typed field always shows. Any other key is 
 ways to write the typed fields.
 """
 
+import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeGuard, TypeVar
 
 from agentstate.errors import AgentStateError, InvalidValue
-from agentstate.formats._fields import Json, field, objects, optional
+from agentstate.formats._fields import Json, dumped, field, objects, optional
 from agentstate.records.base import brief
 from agentstate.records.entries import Message, SessionEntry
 from agentstate.records.media import sniffed_type
 from agentstate.records.parts import BasePart, Image, Media, Part, ToolCall, UnknownPart
 from agentstate.records.pause import PausedExecutionState, ToolCallRecord
-from agentstate.records.values import check_storable
+from agentstate.records.values import MAX_DEPTH, check_storable
 
 _HasExtra = Message | BasePart | PausedExecutionState | ToolCallRecord
 R = TypeVar("R", bound=_HasExtra)
 E = TypeVar("E", bound=SessionEntry)
 _DATA_URL = re.compile(r"data:([^,]*);base64,")
+_FREE = ("args", "input", "json", "response")  # Under these, the keys are a tool's own.
 _STYLES: dict[str, Json] = {
     "": {"separators": (",", ":"), "ensure_ascii": False},
     "ascii": {"separators": (",", ":")},
@@ -215,6 +217,18 @@ class Blocks:
         return "" if content and not written else written
 
 
+class KeyedBlocks(Blocks):
+    """Gemini's and Bedrock's blocks, which are named by a key and have no `type`."""
+
+    def _read_one(self, raw: Json, path: str, place: str) -> Part:
+        return self._part_of(raw, path, place)
+
+    def carries(self, part: Part, place: str) -> bool:
+        if isinstance(part, UnknownPart):
+            return isinstance(part.data, dict) and self.residue.owns(part) and self.fits(part, place)
+        return super().carries(part, place)
+
+
 def checked(records: Iterable[E], kind: type = Message, name: str = "messages") -> list[E]:
     """The records as a list. Raises `InvalidValue` if one of them is not of that kind."""
     if not isinstance(records, kind | Iterable):
@@ -283,6 +297,36 @@ def inline_data(part: Media) -> str | None:
 def image_url(part: Image) -> str | None:
     """An image's data URL, or else its address."""
     return part.url if part.data is None else inline_data(part)
+
+
+def as_json(value: Any, found: set[str] | None = None, key: str = "", depth: int = 0) -> Any:
+    """A copy with base64 in place of bytes. The keys that held bytes are added to `found`."""
+    if isinstance(value, bytes | bytearray):
+        if found is not None:
+            found.add(key)
+        return base64.b64encode(value).decode()
+    if depth > MAX_DEPTH or isinstance(value, str):  # What is too deep is refused by whoever reads it.
+        return value
+    if isinstance(value := dumped(value), Mapping):
+        return {name: as_json(each, found, name, depth + 1) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each, found, key, depth + 1) for each in value]
+    return value
+
+
+def with_bytes(value: Any, keys: Collection[str]) -> Any:
+    """The same JSON value, with bytes in place of the base64 under some keys."""
+    if isinstance(value, list):
+        for each in value:
+            with_bytes(each, keys)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            if key in keys and isinstance(each, str):
+                with suppress(ValueError):
+                    value[key] = base64.b64decode(each, validate=True)
+            elif key not in _FREE:
+                with_bytes(each, keys)
+    return value
 
 
 # Tool arguments as text, which is how OpenAI sends them.

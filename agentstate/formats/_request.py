@@ -50,6 +50,7 @@ class RequestBuilder(ABC):
         expires_at: A format lowers this to the time after which it would write the section differently.
     """
 
+    blocks: ClassVar[Blocks]
     key: ClassVar[str] = "messages"
     """The argument that holds the history."""
 
@@ -63,8 +64,7 @@ class RequestBuilder(ABC):
     signs_prefix: ClassVar[bool] = False
     """Whether the signature of reasoning covers all that came before it."""
 
-    def __init__(self, blocks: Blocks) -> None:
-        self.blocks = blocks
+    def __init__(self) -> None:
         self.seen: dict[str, set[str]] = defaultdict(set)
         self.stands_alone = True
         self.expires_at = math.inf

@@ -230,9 +230,7 @@ class Builder(RequestBuilder):
     limits = _attachments.ANTHROPIC
     needs_filenames = False
     signs_prefix = True
-
-    def __init__(self) -> None:
-        super().__init__(_BLOCKS)
+    blocks = _BLOCKS
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Also leaves out what a signed compaction block stands for."""

@@ -9,17 +9,19 @@ from agentstate.context.turns import FAILED
 from agentstate.context.valid import Repair
 from agentstate.formats import _attachments
 from agentstate.formats._content import (
+    KeyedBlocks,
     Residue,
+    as_json,
     dump,
     encode_each,
     media_type,
     parse,
     speaker,
     split_url,
+    with_bytes,
     without_none,
 )
 from agentstate.formats._fields import Json, counts, field, optional, read_items, read_role, usage_in
-from agentstate.formats._keyed import KeyedBlocks, as_json, with_bytes
 from agentstate.formats._keys import MAX_CACHE_MARKS
 from agentstate.formats._request import RequestBuilder
 from agentstate.records.entries import Message, Usage
@@ -232,9 +234,7 @@ class Builder(RequestBuilder):
     limits = _attachments.Limits(19_000_000, 5_000_000, 20, 8000)
     needs_filenames = False
     signs_prefix = True
-
-    def __init__(self) -> None:
-        super().__init__(_BLOCKS)
+    blocks = _BLOCKS
 
     def carries(self, part: Part, place: str) -> bool:
         """A document has a limit of its own."""

@@ -9,7 +9,19 @@ from agentstate.context.turns import FAILED
 from agentstate.context.valid import Repair
 from agentstate.errors import FormatError
 from agentstate.formats import _attachments
-from agentstate.formats._content import Residue, dump, encode_each, media_type, parse, split_url, without_none
+from agentstate.formats._content import (
+    KeyedBlocks,
+    Residue,
+    as_json,
+    dump,
+    encode_each,
+    media_type,
+    parse,
+    speaker,
+    split_url,
+    with_bytes,
+    without_none,
+)
 from agentstate.formats._fields import (
     Json,
     counts,
@@ -21,7 +33,6 @@ from agentstate.formats._fields import (
     refusal,
     usage_in,
 )
-from agentstate.formats._keyed import KeyedBlocks, as_json, with_bytes
 from agentstate.formats._request import RequestBuilder
 from agentstate.records.entries import Message, Role, Usage
 from agentstate.records.parts import (
@@ -159,7 +170,7 @@ def _read_content(raw: Json, path: str) -> Message:
 
 
 def _write_content(message: Message) -> Json:
-    place = "user" if message.role == "tool" else message.role
+    place = speaker(message)
     return {
         "role": "model" if place == "assistant" else place,
         "parts": _BLOCKS.write_parts(message.parts, place),
@@ -285,9 +296,7 @@ class Builder(RequestBuilder):
     foreign_file_ids = ""
     limits = _attachments.Limits(19_000_000, 19_000_000, 3600)
     needs_filenames = False
-
-    def __init__(self) -> None:
-        super().__init__(_BLOCKS)
+    blocks = _BLOCKS
 
     def write(self, view: list[Message]) -> Json:
         """The request, in which each turn of calls is followed by one turn of their results, in their order."""

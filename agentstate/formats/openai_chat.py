@@ -342,11 +342,12 @@ class Builder(RequestBuilder):
     """Builds the `messages` of one request."""
 
     foreign_file_ids = "file_"
+    blocks = _BLOCKS
 
     def __init__(self, server: str | None = None) -> None:
         if not isinstance(server, str | None) or server not in _SERVERS:
             raise InvalidValue(f"server must be one of {', '.join(map(repr, _SERVERS))}, not {brief(server)}")
-        super().__init__(_BLOCKS)
+        super().__init__()
         self.server = server
         self.rules = _SERVERS[server]
 

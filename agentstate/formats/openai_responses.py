@@ -365,9 +365,7 @@ class Builder(RequestBuilder):
 
     key = "input"
     foreign_file_ids = "file_"
-
-    def __init__(self) -> None:
-        super().__init__(_BLOCKS)
+    blocks = _BLOCKS
 
     def carries(self, part: Part, place: str) -> bool:
         """Only its own reasoning, and items only where they can stand by themselves."""

@@ -16,8 +16,8 @@ from agentstate.formats import (
     openai_responses,
     pydantic_ai,
 )
+from agentstate.formats._content import as_json
 from agentstate.formats._fields import Json, dumped, mappings
-from agentstate.formats._keyed import as_json
 from agentstate.records.entries import Message
 
 

@@ -17,7 +17,7 @@ from agentstate._io import portal
 from agentstate.context.turns import INTERRUPTED
 from agentstate.errors import InvalidValue, NotPaused, RunPaused, SequenceConflict, Unsupported
 from agentstate.formats import bedrock
-from agentstate.formats._keyed import as_json, with_bytes
+from agentstate.formats._content import as_json, with_bytes
 from agentstate.integrations import checked_store, requires
 from agentstate.log import views
 from agentstate.records.base import OWN_PREFIX
