@@ -102,10 +102,8 @@ class SessionStore(ABC):
 
     _searcher: "Searcher | None" = None
     _location: str | None = None  # What `--store` takes for it, if that is known and holds no password.
-    _database: tuple[str, str | None] = (
-        "custom",
-        None,
-    )  # For spans, so never a URL, which may hold a password.
+    # For spans, so never a URL, which may hold a password.
+    _database: tuple[str, str | None] = ("custom", None)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Have `delete`, and `save` during a redaction, scrub too, and `list` hide memories.

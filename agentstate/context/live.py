@@ -37,9 +37,8 @@ class LiveView:
     def __init__(self, id: str) -> None:
         self.meta = SessionMeta(id)
         self.size = 0
-        self.is_whole = (
-            True  # No compaction or LangGraph thread stands between the stored messages and the view.
-        )
+        # No compaction or LangGraph thread stands between the stored messages and the view.
+        self.is_whole = True
         self._can_grow = False
         self._new_bytes = 0
         self._history = Compacted()

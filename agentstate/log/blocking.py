@@ -32,9 +32,8 @@ class LegacyStore:
         self._store = store
         self._exclusive = exclusive
         self._pass_options = _declares(store, "pass_options", pass_options)
-        self._counts_writes: bool | None = (
-            None  # Whether its `save` raises the sequence; learnt on first use.
-        )
+        # Whether its `save` raises the sequence; learnt on first use.
+        self._counts_writes: bool | None = None
 
     def capabilities(self) -> Capabilities:
         """What the wrapped store offers. A method of that name which gives anything else has some other job."""

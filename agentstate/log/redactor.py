@@ -143,9 +143,8 @@ class Redactor:
             walked: dict[Any, Any] = {}
             for key, item in value.items():
                 name = self._walk(key, depth)
-                while name is not key and (
-                    name in walked or name in value
-                ):  # No value may take another's place.
+                # No value may take another's place.
+                while name is not key and (name in walked or name in value):
                     name += "_"
                 walked[name] = self._walk(item, depth + 1, numbers)
             return value if _same([*value, *value.values()], [*walked, *walked.values()]) else walked

@@ -177,9 +177,8 @@ class SessionKeys:
                 count += len(rewrapped)
             if (await self._get([])).get(KEYRING_HEADER) != newest.id:
                 raise EncryptionError(f"another rotation of {self._backend.location} has taken over")
-        await (
-            self._keyring.scrub()
-        )  # Also if nothing was left to do: an earlier call may have got no further.
+        # Also if nothing was left to do: an earlier call may have got no further.
+        await self._keyring.scrub()
         if errors:
             raise EncryptionError(
                 f"{len(errors)} of the sessions in {self._backend.location} need an older key than those given: "

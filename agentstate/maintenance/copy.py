@@ -241,9 +241,8 @@ async def _copy_session(source: _Side, target: _Side, id: str, overwrite: bool, 
                 new = new._replace(meta=replace(new.meta, entry_count=new.meta.entry_count + 1))
         if not extends:
             rewritten.append(id)
-            if (
-                new.meta.generation == old.meta.generation
-            ):  # Readers must see that the log has not just grown.
+            # Readers must see that the log has not just grown.
+            if new.meta.generation == old.meta.generation:
                 new = new._replace(meta=replace(new.meta, generation=new.meta.sequence + 1))
         await _write(source, target, new, old.meta, spool)
         return True

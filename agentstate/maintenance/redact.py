@@ -65,9 +65,8 @@ async def redact(
                 errors.append(error)
             else:
                 if named is not None and not any(each in id for each in redactor._literals):
-                    left = [
-                        each for each in left if each != "id"
-                    ]  # A pattern may fit an id that was asked for.
+                    # A pattern may fit an id that was asked for.
+                    left = [each for each in left if each != "id"]
                 places += [f"session {redactor.text(id)!r}: {each}" for each in left]
     finally:
         REDACTING.reset(before)

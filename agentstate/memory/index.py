@@ -59,9 +59,8 @@ class Index:
         self._terms: dict[str, words.Terms] = {}
         self._postings: dict[str, dict[str, int]] = defaultdict(dict)
         self._length = 0
-        self._vectors: dict[str, dict[str, bytes]] = defaultdict(
-            dict
-        )  # By model, and the digest of the text.
+        # By model, and the digest of the text.
+        self._vectors: dict[str, dict[str, bytes]] = defaultdict(dict)
 
     @classmethod
     async def of(cls, items: Items) -> "Index":
@@ -79,9 +78,8 @@ class Index:
         if index is None:
             index, loaded = cls(id), await views.load_or_empty(log, id)
         await views.off_loop(len(loaded.entries), lambda: index._take_in(loaded))
-        if (
-            index.meta.sequence and (await log.capabilities()).rows
-        ):  # Others may not say when a log is replaced.
+        # Others may not say when a log is replaced.
+        if index.meta.sequence and (await log.capabilities()).rows:
             KEPT.put(log, index)
         return index
 

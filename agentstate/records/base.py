@@ -41,9 +41,8 @@ def brief(value: object) -> str:
     """`repr`, with long text and data cut short."""
     try:
         return _brief(value)
-    except (
-        Exception
-    ):  # Too deep, too many digits or a broken `__repr__`: the error that shows it must still be made.
+    except Exception:
+        # Too deep, too many digits or a broken `__repr__`: the error that shows it must still be made.
         return f"<{type(value).__name__} that cannot be shown>"
 
 

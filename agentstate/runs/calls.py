@@ -99,9 +99,8 @@ class Calls:
         self._active: dict[str, anyio.Event] = {}
         self._attempts: dict[str, Attempt] = {}  # Those whose outcome may not be on disk yet.
         self._not_called: dict[str, int] = {}  # Given up before the tool began, after so many real starts.
-        self._blocked: dict[
-            str, list[PendingToolCall]
-        ] = {}  # Those that paused the run, and their subagents'.
+        # Those that paused the run, and their subagents'.
+        self._blocked: dict[str, list[PendingToolCall]] = {}
 
     def open(self) -> list[ToolCall]:
         """Copies of the calls that have no result. Each is remembered, since two calls may be equal."""

@@ -58,9 +58,8 @@ async def of_ledger(ledger: Ledger, dead: str | None = None) -> Standing:
     since = journal.inbox[0].sent_at if journal.inbox else (journal.last or mark).timestamp
     reason = "its holder died" if mark.holder else mark.reason if journal.errors else None
     ready = Standing(ledger.meta, "ready", since, None, reason, ledger)
-    if (
-        mark.framework
-    ):  # It goes on only when all is decided, and makes no note of having seen an unknown outcome.
+    # It goes on only when all is decided, and makes no note of having seen an unknown outcome.
+    if mark.framework:
         blocked = [
             c for c in journal.open_calls if c.waits and (c.status() != "unknown" or c.pauses_if_unknown)
         ]

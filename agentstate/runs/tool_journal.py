@@ -443,9 +443,8 @@ class ToolJournal:
                     f"session {ledger.id!r} has an open run of agentstate's own; finish or cancel it "
                     f"before {self._framework} uses the session"
                 )
-            if (
-                journal is ledger.journal
-            ):  # 0.1.0's integrations took a run as a lock, and a kill left it open.
+            # 0.1.0's integrations took a run as a lock, and a kill left it open.
+            if journal is ledger.journal:
                 await ledger.try_write([journal.next_mark("abandoned")])
         return ledger
 

@@ -41,9 +41,8 @@ _ROW_WEIGHT = 10
 _MERGED_AT_ONCE = 4
 _SMALLEST_TIER = 2**9
 _FULL_WEIGHT = 2**17  # A segment this heavy is merged no more, which bounds the cost of a merge or erasure.
-_DENSE_TERMS = (
-    2_500  # A document with so many distinct terms has a segment to itself, and is never rewritten.
-)
+# A document with so many distinct terms has a segment to itself, and is never rewritten.
+_DENSE_TERMS = 2_500
 
 
 class Row(NamedTuple):

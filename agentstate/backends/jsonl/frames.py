@@ -144,9 +144,8 @@ class Cursor:
         size, limit = 0, _FRAME_BYTES
         for row in rows:
             if waiting and row.track != waiting[0].track:
-                limit = (
-                    _MIXED_FRAME_BYTES  # A frame is read whole, also by a reader of just one of its tracks.
-                )
+                # A frame is read whole, also by a reader of just one of its tracks.
+                limit = _MIXED_FRAME_BYTES
             if waiting and (len(waiting) == FRAME_ROWS or size + len(row.data) > limit):
                 yield self._frame(waiting, (), None)
                 waiting, size, limit = [], 0, _FRAME_BYTES

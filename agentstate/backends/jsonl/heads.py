@@ -21,9 +21,8 @@ _INDEXED_FROM = 64
 _LEAST_BETWEEN_INDEXES = 32
 _NAMED_TYPES = frozenset({"state", "custom"})  # Their tracks cannot be told from the index's hashes.
 _WORD = 8
-_HEADER = struct.Struct(
-    "<8sQ8s"
-)  # The checksum of what follows the header, a seal's offset, and its line's hash.
+# The checksum of what follows the header, a seal's offset, and its line's hash.
+_HEADER = struct.Struct("<8sQ8s")
 
 
 def update_index(path: str, cursor: Cursor, added: int) -> None:

@@ -98,9 +98,8 @@ class Thread:
         self.is_marked = False
         self.has_run = False
         self.is_copy = False  # Nothing was written since it was copied from another saver.
-        self.deleted: set[str] = (
-            set()
-        )  # The checkpoints of a deleted session with this id, and their successors.
+        # The checkpoints of a deleted session with this id, and their successors.
+        self.deleted: set[str] = set()
         self.was_just_deleted = False  # No graph has started on the thread since.
 
     def successor(self, meta: SessionMeta) -> "Thread":

@@ -147,9 +147,8 @@ class AgentStateSession(SessionABC):
         if not isinstance(limit, int | None):
             raise WrongType(f"limit must be an integer or None, not {brief(limit)}")
         if window := self._take_history_window():
-            window.limit = (
-                limit  # Tells the runner of a cut history through any wrapper, so that it mends the edge.
-            )
+            # Tells the runner of a cut history through any wrapper, so that it mends the edge.
+            window.limit = limit
         if limit is None or limit < 0:
             return await _items.history(self.session, self._compactor)
         messages = await _items.newest(self.session, limit) if limit else []
