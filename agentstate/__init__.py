@@ -113,7 +113,6 @@ if TYPE_CHECKING:
         SyncRun,
         SyncSession,
         SyncSessionStore,
-        SyncToolJournal,
     )
 else:
     __getattr__, __dir__ = lazy_names(
@@ -165,7 +164,7 @@ else:
                 "BlockingSessionStore JsonlSessionStore MemorySessionStore PostgresSessionStore SessionStore "
                 "SqliteSessionStore connect"
             ),
-            "sync": "SyncCheckpointStore SyncMemory SyncRun SyncSession SyncSessionStore SyncToolJournal",
+            "sync": "SyncCheckpointStore SyncMemory SyncRun SyncSession SyncSessionStore",
         },
     )
 
@@ -261,7 +260,6 @@ __all__ = [
     "SyncRun",
     "SyncSession",
     "SyncSessionStore",
-    "SyncToolJournal",
     "TantivyIndex",
     "Text",
     "Thinking",

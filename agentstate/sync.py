@@ -27,7 +27,6 @@ from agentstate.records.parts import ToolCall, ToolResult
 from agentstate.records.runs import Checkpoint, SessionEvent
 from agentstate.runs.calls import IfUnknown, Policy
 from agentstate.runs.run import ResumeWarning, Run
-from agentstate.runs.tool_journal import ToolJournal
 from agentstate.runs.tools import Attempt
 from agentstate.search.index import Rerank, SearchIndex
 from agentstate.session import Session
@@ -241,26 +240,6 @@ class SyncSession(Front[Session]):
     ) -> Iterator[SessionEntry]:
         """See `Session.follow`."""
         return portal.iterate(self._target.follow(after_position, poll_interval=poll_interval))
-
-
-class SyncToolJournal(Front[ToolJournal]):
-    """Makes a `ToolJournal` synchronous, apart from `turn`.
-
-    Args:
-        journal: The async journal.
-    """
-
-    def __init__(self, journal: ToolJournal) -> None:
-        if not isinstance(journal, ToolJournal):
-            raise InvalidValue(f"SyncToolJournal wraps a ToolJournal, not {brief(journal)}")
-        super().__init__(journal)
-
-    start = plain(ToolJournal.start)
-    finish = plain(ToolJournal.finish)
-    release = plain(ToolJournal.release)
-    request = plain(ToolJournal.request)
-    calls = plain(ToolJournal.calls)
-    collect = plain(ToolJournal.collect)
 
 
 class SyncMemory(Front[Memory]):
