@@ -20,7 +20,7 @@ Command = Callable[..., Coroutine[Any, Any, None]]
 # Only the module of the command that runs is imported.
 COMMANDS = {
     "list": "browse.list_sessions",
-    "show": "browse.show",
+    "show": "show.show",
     "tail": "browse.tail",
     "search": "browse.search",
     "memory": "memory.memory",

@@ -1,9 +1,8 @@
-"""The commands that only read: `list`, `show`, `tail`, `search` and `stats`."""
+"""The commands that only read: `list`, `tail`, `search` and `stats`."""
 
 import enum
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -32,15 +31,10 @@ from agentstate.cli.options import (
     moment,
     resolve_id,
 )
-from agentstate.context.langgraph import DROPPED, load_conversation
 from agentstate.records.base import counted
-from agentstate.runs import report as reports
-from agentstate.runs.ledger import Ledger
 
 if TYPE_CHECKING:
     from agentstate import SessionHit
-
-_SCREENFUL = 5  # Messages.
 
 
 async def list_sessions(
@@ -69,64 +63,6 @@ async def list_sessions(
     elif not errors:
         output.line("No sessions." if owner is None else f"No sessions of the owner {owner!r}.", stderr=True)
     output.fail_with(errors)
-
-
-async def show(
-    prefix: SessionArgument,
-    last: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the last N messages.")] = None,
-    location: StoreOption = None,
-    as_json: JsonOption = False,
-    context: Annotated[
-        bool, typer.Option("--context", help="What the model is sent: the history as last compacted.")
-    ] = False,
-    full: Annotated[bool, typer.Option("--full", help="Shorten nothing on a terminal.")] = False,
-) -> None:
-    """Print a session's status, its messages, and those that wait in its inbox."""
-    async with existing_session(location, prefix) as session:
-        meta = await session.meta()
-        messages = await (session.context() if context else session.messages(last))
-        journal = (await Ledger.open(session._log, session.id)).journal
-        report = await reports.of(session._log, session.id)
-        thread = await load_conversation(session._log, meta)
-    messages = messages if last is None else messages[max(len(messages) - last, 0) :]
-    subgraphs, dropped = thread.subgraphs, thread.dropped
-    # One that entered the history between the two reads is missed, and never shown twice.
-    unread = [each.message for each in journal.inbox] if journal else []
-    if as_json:
-        shown = {"meta": meta, "messages": messages, "status": report.status, "unread": unread}
-        aside = {"subgraphs": subgraphs, "dropped": sorted(dropped)} if subgraphs or dropped else {}
-        output.as_json(shown | aside | {"pending": [wait.call for wait in report.waits]})
-        return
-    shorten = sys.stdout.isatty() and not full
-    output.line((meta.id, "bold"), f"  {meta.title}" if meta.title else "")
-    owner = f", owner {meta.owner}" if meta.owner else ""
-    reason = f" ({report.reason})" if report.reason else ""
-    output.line((f"updated {output.when(meta.updated_at)}{owner}, {report.status}{reason}", "dim"))
-    _print_report(report, meta.id, shorten)
-    for message in messages:
-        at = -1 if message.position is None else message.position
-        mark = DROPPED if at in dropped else ""
-        output.print_message(
-            message, subgraph=subgraphs.get(at, ""), mark=mark, place="added", shorten=shorten
-        )
-    for message in unread:
-        output.print_message(message, shorten=shorten)
-    if report.summary and sys.stdout.isatty() and len(messages) > _SCREENFUL:  # The top has scrolled away.
-        output.line()
-        _print_report(report, meta.id, shorten)
-
-
-def _print_report(report: reports.Report, id: str, shorten: bool) -> None:
-    rows: list[list[output.Span]] = [[(report.summary, "yellow")]] if report.summary else []
-    rows += [["  ", (report.command, "bold")]] if report.command else []
-    for call, commands in report.waits:
-        where = "" if call.session_id == id else f" in the subagent {call.session_id}"
-        until = f" until {output.when(call.expires_at)}" if call.expires_at else ""
-        what = f"{reports.STATUS_WORDS[call.status]}{where}{until}: {call.tool_name}"
-        rows += output.call_lines(what, json.dumps(call.arguments, ensure_ascii=False), "  ", shorten)
-        rows += [["    ", (command, "bold")] for command in commands]
-    if rows:
-        output.lines(rows)
 
 
 async def tail(

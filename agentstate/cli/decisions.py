@@ -96,7 +96,7 @@ async def reject(
     async with existing_store(location) as store:
         session, chosen = await _choose(store, prefix, call, "needs_approval")
         await session.reject(_as_named(chosen, call), reason, by=by)
-    _report("Rejected", chosen, as_json)
+    _report("Rejected", chosen, as_json, reason=reason)
 
 
 async def answer(
@@ -109,10 +109,11 @@ async def answer(
     as_json: JsonOption = False,
 ) -> None:
     """Give a deferred tool call its result."""
+    _refuse_placeholder(result)
     async with existing_store(location) as store:
         session, chosen = await _choose(store, prefix, call, "needs_answer")
         await session.answer(_as_named(chosen, call), result, is_error=is_error, by=by)
-    _report("Answered", chosen, as_json)
+    _report("Answered", chosen, as_json, result=result, is_error=is_error or None)
 
 
 async def settle(
@@ -127,10 +128,16 @@ async def settle(
     """Say what became of a tool call whose outcome is unknown."""
     if retry == (result is not None):
         raise typer.BadParameter("give either --result or --retry")
+    _refuse_placeholder(result)
     async with existing_store(location) as store:
         session, chosen = await _choose(store, prefix, call, "unknown")
         await session.settle(_as_named(chosen, call), result, retry=retry, by=by)
-    _report("Settled", chosen, as_json)
+    _report("Settled", chosen, as_json, result=result, retry=retry or None)
+
+
+def _refuse_placeholder(result: str | None) -> None:
+    if result == report.PLACEHOLDER:
+        raise typer.BadParameter(f"nothing was recorded: put the call's real result in place of {result}")
 
 
 async def abandon(
@@ -173,5 +180,9 @@ def _shown(call: PendingToolCall) -> str:
     return f"{call.tool_name} {json.dumps(call.arguments, ensure_ascii=False)}"
 
 
-def _report(verb: str, call: PendingToolCall, as_json: bool) -> None:
-    output.result({verb.lower(): call}, f"{verb} {_shown(call)} in {call.session_id}.", as_json)
+def _report(verb: str, call: PendingToolCall, as_json: bool, **given: object) -> None:
+    """Confirm a decision, and echo what was recorded with it."""
+    recorded = {name: value for name, value in given.items() if value is not None}
+    output.result({verb.lower(): call, **recorded}, f"{verb} {_shown(call)} in {call.session_id}.", as_json)
+    for name, value in () if as_json else recorded.items():
+        output.line(f"  {name}: {json.dumps(value, ensure_ascii=False)}")

@@ -16,11 +16,13 @@ class Digest:
     Attributes:
         lines: A line for each message. Once it `is_condensed`, the later ones have given way to a line of their
             distinct words, each after a tab. It `is_cut` if even those did not fit.
+        places: The position of each line's message, as far as lines are messages.
     """
 
     report: Report = field(default_factory=Report)
     count: str = ""
     lines: list[str] = field(default_factory=list)
+    places: list[int | None] = field(default_factory=list)
     size: int = 0
     is_condensed: bool = False
     is_cut: bool = False
@@ -31,6 +33,7 @@ class Digest:
         if message.role in ("user", "assistant") and not self.is_cut:
             if line := " ".join(word for text in texts for word in text.split()):
                 self.lines.append(line)
+                self.places += [] if self.is_condensed else [message.position]
                 self.size += len(line) + 1
             if self.size > 2 * MOST_CHARACTERS:
                 self.shrink(MOST_CHARACTERS)
@@ -43,6 +46,7 @@ class Digest:
         split = max(text.rfind(" ", 0, most // 4), 0)
         words = "\t" + "\t".join(dict.fromkeys(text[split:].lower().split()))
         self.lines = [text[:split], words[: most - split]]
+        del self.places[self.lines[0].count("\n") + 1 :]
         self.size = sum(map(len, self.lines))
         self.is_condensed, self.is_cut = True, self.is_cut or len(words) > most - split
 

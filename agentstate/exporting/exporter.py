@@ -225,12 +225,11 @@ async def export_folder(
     with disk.translating("create", folder):
         await run_sync(disk.make_folder, os.path.abspath(folder))
     pages: list[tuple[SessionMeta, str]] = []
-    digests = Digests()
+    digests, links = Digests(), await _links(store, ids if format == "html" else ())
     for done, id in enumerate(ids, 1):
-        session, name = store.session(id), file_stem(id) + suffix
-        name = name if name != _INDEX else "index~.html"
+        session, name = store.session(id), _file_name(id, suffix)
         text = (
-            html.session_page(session, index=_INDEX, digests=digests)
+            html.session_page(session, index=_INDEX, digests=digests, links=links)
             if format == "html"
             else export_text(session, format)
         )
@@ -246,6 +245,19 @@ async def export_folder(
     if format == "html":
         written.append(await _write(folder / _INDEX, _once(html.index_page(pages, digests)), overwrite))
     return written
+
+
+def _file_name(id: str, suffix: str) -> str:
+    name = file_stem(id) + suffix
+    return name if name != _INDEX else "index~.html"
+
+
+async def _links(store: SessionStore, ids: Collection[str]) -> html.Links:
+    pages = []
+    for id in ids:
+        with suppress(AgentStateError):  # It is reported when its page's turn comes.
+            pages.append((await _existing_meta(store.session(id)), _file_name(id, ".html")))
+    return html.Links(pages)
 
 
 async def all_ids(store: SessionStore, format: str, on_error: OnError | None) -> list[str]:

@@ -4,8 +4,8 @@ import base64
 import functools
 import hashlib
 import re
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
@@ -27,7 +27,7 @@ from agentstate.exporting.outline import (
     when,
 )
 from agentstate.log.views import position_of
-from agentstate.records.base import counted
+from agentstate.records.base import counted, now_utc
 from agentstate.records.json_text import fields, well_formed
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import Media, ToolResult
@@ -45,14 +45,25 @@ _PREVIEW = 160
 _BY_URGENCY = ("waiting", "failed", "ready", "live", "idle")
 
 
+class Links:
+    """The pages of one folder: each session's file name, and the subagents and forks of each."""
+
+    def __init__(self, pages: Iterable[tuple[SessionMeta, str]] = ()) -> None:
+        self.names: dict[str, str] = {}
+        self.children: dict[str | None, list[SessionMeta]] = defaultdict(list)
+        for meta, name in sorted(pages, key=lambda page: page[0].created_at):
+            self.names[meta.id] = name
+            self.children[meta.parent_id].append(meta)
+
+
 async def session_page(
-    session: Session, *, index: str | None = None, digests: Digests | None = None
+    session: Session, *, index: str | None = None, digests: Digests | None = None, links: Links | None = None
 ) -> AsyncIterator[str]:
     """A session's page, piece by piece. `index` is the relative path of a page that will list the `digests`."""
     meta, report = await session.meta(), await reports.of(session._log, session.id)
-    digest = Digest(report)
+    digest, links = Digest(report), links or Links()
     page, outline = _macros("session.html"), Outline(session, meta, report, digest if digests else None)
-    yield visible(str(page.top(meta, index, report)))
+    yield visible(str(page.top(meta, index, report, links)))
     branch: list[int] = []  # The positions of the rewound items in a row, which share one fold.
     async for item in outline.items():
         if "rewound" in item.marks:
@@ -61,7 +72,7 @@ async def session_page(
         elif branch:
             yield str(page.branch_bottom(branch))
             branch = []
-        yield visible(str(page.turn(item) if isinstance(item, Turn) else page.note(item)))
+        yield visible(str(page.turn(item, links) if isinstance(item, Turn) else page.note(item)))
     yield str(page.branch_bottom(branch)) if branch else ""
     yield visible(str(page.bottom(outline)))
     if digests:
@@ -73,9 +84,10 @@ def index_page(pages: Sequence[tuple[SessionMeta, str]], digests: Digests | None
     """A page that links to sessions' pages, each given with its file name. Open runs come first."""
     known = digests.by_id if digests else {}
     rows = [(meta, name, known.get(meta.id) or Digest()) for meta, name in pages]
-    rows.sort(key=lambda row: _BY_URGENCY.index(row[2].report.status))
-    statuses = Counter(digest.report.status for _, _, digest in rows)
-    return visible(str(_macros("index.html").page(rows, statuses)))
+    rows.sort(key=lambda row: min(map(_BY_URGENCY.index, row[2].report.statuses)))
+    statuses = Counter(status for _, _, digest in rows for status in digest.report.statuses)
+    exported = min((digest.report.at for _, _, digest in rows), default=now_utc())
+    return visible(str(_macros("index.html").page(rows, statuses, exported, Links(pages))))
 
 
 @functools.cache
@@ -89,7 +101,6 @@ def _macros(template: str) -> Any:
     )
     helpers = [_asset, _digest, _link, _image_source, _spans, _preview, _indented, _gist, _kind, _side]
     helpers += [_brief_arguments, as_json, counted, describe, fields, session_facts, unquoted, when]
-    environment.globals["status_words"] = reports.STATUS_WORDS
     environment.filters.update({helper.__name__.lstrip("_"): helper for helper in helpers})
     return environment.get_template(template).module
 

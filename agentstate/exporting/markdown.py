@@ -45,13 +45,13 @@ async def session_page(session: Session) -> AsyncIterator[str]:
 
 
 def _status(report: reports.Report) -> Iterator[str]:
-    yield f"Status: **{report.status}**. {_inline(report.summary)}".rstrip()
+    yield f"Status: **{report.status}**, when exported at {when(report.at)}. {_inline(report.summary)}".rstrip()
     if report.command:
         yield _fenced(report.command, "sh")
-    for call, commands in report.waits:
-        yield f"**{reports.STATUS_WORDS[call.status].capitalize()}:** {_inline(call.tool_name)}"
+    for call, words, commands in report.calls:
+        yield f"**{words.capitalize()}:** {_inline(call.tool_name)}"
         yield from _json(as_json(call.arguments))
-        yield _fenced("\n".join(commands), "sh")
+        yield from [_fenced("\n".join(commands), "sh")] if commands else ()
 
 
 def _json(text: str) -> Iterator[str]:

@@ -37,7 +37,7 @@ from agentstate.records.meta import LoadOptions, SessionMeta, is_memory
 from agentstate.records.parts import File, Media, Part, Text, Thinking, ToolCall, ToolResult
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep, leaves_run_open
 from agentstate.runs.journal import INTERRUPTED, WAITING, Call
-from agentstate.runs.report import STATUS_WORDS, Report
+from agentstate.runs.report import STATUS_WORDS, Report, decision
 from agentstate.session import Session
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
@@ -51,7 +51,8 @@ class ToolUse:
 
     Attributes:
         source: The message that holds the result. `anchor` names the result's own place in the page.
-        standing: The call's status in the open run, if it is one of that run's open calls.
+        standing: The call's status in words, if it is one of the open run's open calls.
+        child: The id of its subagent's session, if it has one.
     """
 
     call: Call | None
@@ -59,6 +60,7 @@ class ToolUse:
     source: Message | None = None
     anchor: str = ""
     standing: str = ""
+    child: str = ""
     result_rewound: bool = False
     history: list[str] = field(default_factory=list)
     cut_off: bool = False  # It had to be written out while its result could still come.
@@ -89,7 +91,7 @@ class ToolUse:
                 return "no answer in time"
             # Only the open run waits for anything. Of other calls, what is left to say is whether they may have run.
             over = self.call.status() if self.call.status() in ("unknown", "expired") else "not_started"
-            return STATUS_WORDS[self.standing or over]
+            return self.standing or STATUS_WORDS[over]
         if self.call and self.call.ending and self.call.ending.event == "skipped":
             return "stopped" if self.call.started else "not run"
         return "error" if self.result.is_error else ""
@@ -106,29 +108,21 @@ class ToolUse:
         self.call.apply(step)
         if step.event not in ("keyed", "delegated"):
             self._under_way = step.event in ("started", "continued")
-        by = f" by {step.by}" if step.by else ""
+        if verb := decision(self.call, step):
+            by = f" by {step.by}" if step.by else ""
+            edit = step.event == "edited" and step.call
+            other = f" with other arguments: {unquoted(dumps(edit.arguments).decode())}" if edit else ""
+            self.history.append(verb.capitalize() + by + other)
+            return
         match step.event:
             case "requested":
                 self.history.append("Approval requested")
-            case "approved":
-                self.history.append(f"Approved{by}")
-            case "edited" if step.call:
-                self.history.append(
-                    f"Approved{by} with other arguments: {unquoted(dumps(step.call.arguments).decode())}"
-                )
             case "deferred":
                 until = f" until {when(step.expires_at)}" if step.expires_at else ""
                 self.history.append(f"Deferred{until}")
             case "delegated":
-                self.history.append(f"Subagent: session {self.call.child_id(session_id)}")
-            case "finished" if by and self.call.deferral:
-                self.history.append(f"Answered{by}")
-            case "retry" if not step.key:
-                self.history.append(f"Retry allowed{by}")
-            case "skipped" if by:
-                self.history.append(f"Rejected{by}")
-            case "finished" if by:
-                self.history.append(f"Settled{by}")
+                self.child = self.call.child_id(session_id)
+                self.history.append(f"Subagent: session {self.child}")
             case "finished" if step.duration_ms:
                 self.history.append(f"Took {step.duration_ms:,} ms")
 
@@ -309,9 +303,9 @@ class Outline:
             if isinstance(entry, Message):
                 self._count(entry, hindsight.marks(entry))
             for item in window.add(entry):
-                yield item
+                yield self._digested(item)
         for item in window.release():
-            yield item
+            yield self._digested(item)
 
     @property
     def totals(self) -> list[str]:
@@ -331,10 +325,14 @@ class Outline:
         """The number of messages, as the page and the index both give it."""
         return self.totals[0] + (f" ({', '.join(self.marked)})" if self._marks else "")
 
+    def _digested(self, item: Turn | Note) -> Turn | Note:
+        said = item.message if isinstance(item, Turn) else item.entry
+        if self._digest and isinstance(said, Message):
+            self._digest.add(said)
+        return item
+
     def _count(self, message: Message, marks: list[str]) -> None:
         self._marks.update(marks)
-        if self._digest:
-            self._digest.add(message)
         self._messages += 1
         self._usage.add(message)
 
@@ -415,7 +413,7 @@ class _Window:
     """Holds items back while a call awaits its result, or streamed text the message that replaces it."""
 
     def __init__(self, hindsight: _Hindsight, session_id: str, report: Report) -> None:
-        self._open = report.open_calls
+        self._open = report.standing
         self._hindsight, self._session_id = hindsight, session_id
         self._held: list[Turn | Note] = []
         self._bytes = 0
@@ -511,11 +509,11 @@ class _Window:
             self._pair()
 
     def _standing(self, part: ToolCall, position: int, index: int) -> str:
-        for call, pending in self._open.items():  # A framework's call does not say which message holds it.
+        for call, words in self._open.items():  # A framework's call does not say which message holds it.
             if call.call.id == part.id and (
                 call.announcement or (call.message, call.index) == (position, index)
             ):
-                return pending.status
+                return words
         return ""
 
     def _pair(self) -> None:

@@ -2,13 +2,15 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
 from agentstate.log.base import SessionLog
-from agentstate.records.base import counted
+from agentstate.records.base import counted, now_utc
 from agentstate.records.pause import PendingToolCall, RunStatus
+from agentstate.records.runs import ToolStep
 from agentstate.runs import status
 from agentstate.runs.journal import Call, Journal
 from agentstate.runs.ledger import Ledger
@@ -23,17 +25,26 @@ STATUS_WORDS = {
     "expired": "approval expired",
     "unknown": "outcome unknown",
 }
+PLACEHOLDER = "<type the result here>"
+"""Stands for a result in a printed command, which refuses it."""
+
 _DECISIONS = {
     "needs_approval": ["approve", "reject"],
-    "needs_answer": ["answer --result TEXT"],
-    "unknown": ["settle --result TEXT", "settle --retry"],
+    "needs_answer": [f"answer --result '{PLACEHOLDER}'"],
+    "unknown": [f"settle --result '{PLACEHOLDER}'", "settle --retry"],
+}
+_WAITED_FOR = {
+    "needs_approval": "a decision on {}",
+    "needs_answer": "an answer to {}",
+    "unknown": "the outcome of {} to be settled",
 }
 
 
 class Wait(NamedTuple):
-    """A call that waits for a person, and the commands that decide it."""
+    """A call that waits for a person, with the commands that decide it, or that a person has let run."""
 
     call: PendingToolCall
+    words: str
     commands: list[str]
 
 
@@ -43,19 +54,33 @@ class Report:
 
     Attributes:
         status: As `Session.status` gives it. `since` and `reason` are as in `RunSummary`.
-        summary: What that means for this run, in a sentence. Empty if it is idle.
-        waits: The calls that wait for a person, its subagents' included.
+        at: When this was found out.
+        summary: What that means for this run, in a few sentences. Empty if it is idle.
+        calls: Those that wait for a person or are approved, its subagents' included.
         command: What to run for the run as a whole, if anything.
         open_calls: Each of its own calls that may still get a result.
+        standing: In words, each of its own calls without a result, also those that are about to be skipped.
     """
 
     status: RunStatus = "idle"
     since: datetime | None = None
     reason: str | None = None
+    at: datetime = field(default_factory=now_utc)
     summary: str = ""
-    waits: list[Wait] = field(default_factory=list)
+    calls: list[Wait] = field(default_factory=list)
     command: str = ""
     open_calls: dict[Call, PendingToolCall] = field(default_factory=dict)
+    standing: dict[Call, str] = field(default_factory=dict)
+
+    @property
+    def pending(self) -> list[PendingToolCall]:
+        """What `store.pending` lists for it and its subagents."""
+        return [each.call for each in self.calls if each.call.waits_for_person]
+
+    @property
+    def statuses(self) -> list[str]:
+        """Its status, and "waiting" too if a call waits for a person, as one does after a kill inside a tool."""
+        return [self.status, "waiting"] if self.pending and self.status != "waiting" else [self.status]
 
 
 async def of(log: SessionLog, id: str) -> Report:
@@ -66,7 +91,13 @@ async def of(log: SessionLog, id: str) -> Report:
         return Report()
     report = Report(standing.status, standing.since, standing.reason)
     report.open_calls = await status.open_calls(ledger)
-    report.waits = await _waits(log, id, report.open_calls)
+    report.calls = await _waits(log, id, report.open_calls)
+    for call in journal.open_calls:
+        if pending := report.open_calls.get(call):
+            report.standing[call] = _words(call, pending)
+        elif not call.result:
+            cut_short = "running" if report.status == "live" else STATUS_WORDS["unknown"]
+            report.standing[call] = "to be skipped" if call.can_be_skipped else cut_short
     report.summary, verb = _summary(report, ledger, journal)
     report.command = verb and _command(log, verb, id)
     return report
@@ -75,14 +106,36 @@ async def of(log: SessionLog, id: str) -> Report:
 def decisions(log: SessionLog, call: PendingToolCall) -> list[str]:
     """The commands that decide a waiting call. They name its key, which can never mean another call."""
     names = call.session_id or "", call.idempotency_key or ""
-    return [_command(log, verb, *names) for verb in _DECISIONS[call.status]]
+    return [_command(log, verb, *names) for verb in _DECISIONS.get(call.status, ())]
+
+
+def decision(call: Call, step: ToolStep) -> str:
+    """What a person decided by this step, if the log shows that one did."""
+    match step.event:
+        case "approved" | "edited":
+            return "approved"
+        case "retry" if not step.key:
+            return "retry allowed"
+        case "skipped" if step.by:
+            return "rejected"
+        case "finished" if step.by:
+            return "answered" if call.deferral else "settled"
+    return ""
+
+
+def _words(call: Call, pending: PendingToolCall) -> str:
+    if pending.status == "approved" and call.started:
+        return "to be run again"
+    if pending.status == "approved" and call.approved is not call.call:
+        return "approved as edited, not run yet"
+    return "not started" if pending.status == "not_started" else STATUS_WORDS[pending.status]
 
 
 async def _waits(log: SessionLog, id: str, calls: dict[Call, PendingToolCall]) -> list[Wait]:
     found = []
     for call, pending in calls.items():
-        if pending.waits_for_person:
-            found.append(Wait(pending, decisions(log, pending)))
+        if pending.waits_for_person or pending.status == "approved":
+            found.append(Wait(pending, _words(call, pending), decisions(log, pending)))
         if call.has_child:
             child = await Ledger.glance(log, call.child_id(id))
             found += await _waits(log, child.id, await status.open_calls(child))
@@ -90,31 +143,58 @@ async def _waits(log: SessionLog, id: str, calls: dict[Call, PendingToolCall]) -
 
 
 def _summary(report: Report, ledger: Ledger, journal: Journal) -> tuple[str, str]:
-    """A sentence, and the verb of the command that it leads to."""
-    if report.status == "waiting":
-        return f"The run is waiting for {'a decision' if report.waits else 'a subagent'}.", ""
-    if report.status == "failed":
-        return f"A worker gave up: {report.reason or 'no reason was given'}. To try again:", "retry"
-    if report.status == "live":
-        if journal.cancel:
-            return "The run was cancelled, and stops when its running tools end.", ""
-        tools = dict.fromkeys(
-            each.tool_name for each in report.open_calls.values() if each.status == "running"
-        )
-        return f"A process is running {', '.join(tools) or 'it'}. To stop it:", "cancel"
-    causes = [
-        report.reason and f"It stopped early: {report.reason}.",
-        journal.cancel and "It was cancelled.",
-        journal.decided and "A decision has been made.",
-        journal.inbox and f"It has {counted(len(journal.inbox), 'unread message')}.",
+    """Some sentences, and the verb of the command that the last one leads to."""
+    needs = [
+        form.format(tools)
+        for kind, form in _WAITED_FOR.items()
+        if (tools := _tools(call.tool_name for call in report.pending if call.status == kind))
     ]
+    waits = f"The run is waiting for {' and for '.join(needs)}." if needs else ""
+    unread = f"It has {counted(len(journal.inbox), 'unread message')}." if journal.inbox else ""
+    if report.status == "waiting":
+        return _joined(waits or "The run is waiting for a subagent.", unread), ""
+    if report.status == "failed":
+        why = f"A worker gave up: {report.reason or 'no reason was given'}."
+        where = "An error's message is not stored; the worker logged it." if journal.errors else ""
+        return _joined(why, where, waits, unread, "To try again:"), "retry"
+    if report.status == "live" and journal.cancel:
+        return _joined("The run was cancelled, and stops when its running tools end.", unread), ""
+    if report.status == "live":
+        tools = _tools(call.call.name for call, words in report.standing.items() if words == "running")
+        running = f"A process is running {f'a call of {tools}' if tools else 'it'}."
+        return _joined(running, waits, unread, "To stop it:"), "cancel"
+    stopped = f"It stopped early: {report.reason}." if report.reason else ""
+    if journal.cancel:
+        return _joined(stopped, unread, "It was cancelled, and has yet to be closed. To close it:"), "cancel"
+    then, verb = _next(report, ledger, journal)
+    # While a process held the run, its tools' own results count as decisions too.
+    decided = "A decision has been made." if journal.decided and not journal.mark.holder else ""
+    return _joined(stopped, decided, unread, waits, then), verb
+
+
+def _next(report: Report, ledger: Ledger, journal: Journal) -> tuple[str, str]:
+    """Who takes up a ready run."""
     if journal.mark.framework:
-        then, verb = f"The run goes on when your program resumes it through {journal.mark.framework}.", ""
-    elif ledger.journal and ledger.is_imported():
-        then, verb = "The run was imported, so workers leave it alone. To hand it to one:", "retry"
+        who = f"your program resumes it through {journal.mark.framework}"
+    elif ledger.is_imported():
+        return "The run was imported, so workers leave it alone. To hand it to one:", "retry"
+    elif ledger.meta.parent_id and ledger.meta.parent_position is None:
+        who = "its parent's run, or a worker that includes subagents, takes it up"
     else:
-        then, verb = "The run goes on when a worker or your program's next turn takes it up.", ""
-    return " ".join([*(each for each in causes if isinstance(each, str) and each), then]), verb
+        who = "a worker or your program's next turn takes it up"
+    if not report.pending:
+        return f"The run goes on when {who}.", ""
+    is_unknown = any(call.status == "unknown" for call in report.pending)
+    unless = ", unless the program's if_unknown retries or reports the call" if is_unknown else ""
+    return f"It cannot finish until then{unless}.", ""
+
+
+def _tools(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in dict.fromkeys(names))
+
+
+def _joined(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _command(log: SessionLog, verb: str, *names: str) -> str:

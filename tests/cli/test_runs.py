@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from agentstate import Message, RunCancelled, RunPaused, SyncSessionStore, ToolCall, connect
+from agentstate.runs.report import PLACEHOLDER
 from tests.cli.test_commands import ODD, failure
 
 
@@ -95,8 +96,10 @@ def test_a_failed_run_is_explained_and_retried(plain, run):
 def test_the_command_that_pending_prints_answers_once(plain, run, id):
     pause(session := plain.session(id), ToolCall("c", "ask"))
     heading, row = run("pending").stdout.splitlines()
-    _, *command = shlex.split(row[heading.index("COMMAND") : heading.index("TOOL")].replace("TEXT", "blue"))
-    assert run(*command).stdout == f"Answered ask {{}} in {id}.\n"
+    _, *pasted = shlex.split(row[heading.index("COMMAND") : heading.index("TOOL")])
+    assert "nothing was recorded" in run(*pasted).stderr and plain.pending()
+    command = [word.replace(PLACEHOLDER, "blue") for word in pasted]
+    assert run(*command).stdout == f'Answered ask {{}} in {id}.\n  result: "blue"\n'
     assert session.messages()[-1].text == "blue"
     assert "has no call" in failure(run(*command))
 
@@ -109,8 +112,14 @@ def test_an_approval_replaces_all_the_arguments(plain, run):
     result = run("approve", "ord", "--arguments", '{"amount": 40}', "--by", "lead")
     assert result.stdout == 'Approved refund {"amount": 40} in order.\n'
     assert 'edited call 1 of [2] by lead to {"amount": 40}' in run("tail", "ord").stdout
+    assert (
+        'approved as edited, not run yet: refund {"amount": 40}' in run("show", "ord", "--last", "0").stdout
+    )
     with session.turn() as turn:
         assert json.loads(turn.call_tool(*turn.open_calls(), lambda **given: given).text) == {"amount": 40}
+    assert 'approved by lead with other arguments: refund {"amount": 40}' in run("show", "ord").stdout
+    (made,) = json.loads(run("show", "ord", "--json").stdout)["decisions"]
+    assert [made[each] for each in ("by", "edited", "arguments")] == ["lead", True, {"amount": 40}]
 
 
 def test_an_id_that_two_calls_share_never_decides_the_other(plain, run):

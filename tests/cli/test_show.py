@@ -5,18 +5,20 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import threading
 from contextlib import suppress
 
 import pytest
 
-from agentstate import Message, PendingToolCall, RunPaused, ToolCall, connect
+from agentstate import Message, PendingToolCall, RunCancelled, RunPaused, ToolCall, connect
 from agentstate.exporting import export_folder
 from agentstate.records.entries import Compaction
 from agentstate.records.runs import RunMark
 from agentstate.runs import report
 from tests.cli.test_runs import pause, plain, run  # noqa: F401
+from tests.forks import PROCESSES
 
 pytestmark = pytest.mark.anyio
 
@@ -37,6 +39,55 @@ async def test_every_view_gives_the_command_of_pending_until_it_is_run(plain, ru
         assert cli(*shlex.split(command)[1:]).returncode == 0
         for text in [*await pages(store, tmp_path / "site", "it's"), run("show", "it").stdout]:
             assert "ready" in text and not re.search("waiting|needs approval|agentstate approve", text)
+
+
+KILLED = """
+import os
+from agentstate import *
+with SyncSessionStore(connect("s")) as store, store.session("killed").turn("Go") as turn:
+    turn.add(Message.assistant(ToolCall("a", "look"), ToolCall("b", "pay"), ToolCall("c", "mail")))
+    look, pay, _ = turn.open_calls()
+    turn.call_tool(look, str)
+    turn.call_tool(pay, lambda: os.kill(os.getpid(), 9))
+"""
+
+
+async def test_after_a_kill_every_view_asks_for_a_settlement(run, tmp_path):  # noqa: F811
+    assert PROCESSES.python("-c", KILLED, cwd=tmp_path).returncode == -signal.SIGKILL
+    shown = run("show", "killed", "--context").stdout
+    assert "call b: pay (outcome unknown)\n  call c: mail (not started)" in shown
+    assert "Interrupted" not in shown
+    async with connect(tmp_path / "s") as store:
+        for text in [*await pages(store, tmp_path / "site", "killed"), shown]:
+            assert 'waiting for the outcome of "pay" to be settled' in text
+            assert "goes on" not in text and "decision" not in text
+        assert 'data-kind="ready waiting"' in (tmp_path / "site/index.html").read_text()
+        assert run(*shlex.split(re.search("settle --result .*", shown)[0])).returncode == 2
+        settled = run("settle", "killed", "--result", "TEXT", "--json")  # Any other text is a result.
+        assert json.loads(settled.stdout)["result"] == "TEXT" and await store.pending() == []
+
+
+async def test_a_question_is_told_from_an_approval_and_unread_messages_are_counted(plain, tmp_path):  # noqa: F811
+    pause(session := plain.session("s"), ToolCall("a", "ask"), ToolCall("b", "pay"))
+    session.send("By the way")
+    async with connect(tmp_path / "s") as store:
+        for text in await pages(store, tmp_path / "site", "s"):
+            assert 'a decision on "pay" and for an answer to "ask". It has 1 unread message.' in text
+            assert "By the way" in text and re.search(r"xported at \d{4}-", text)
+
+
+async def test_a_tool_that_outlasts_a_cancellation_is_still_running(tmp_path):
+    store, seen = connect("memory://"), []
+
+    async def pay():
+        await store.session("s").cancel()
+        seen.extend(await pages(store, tmp_path, "s"))
+
+    with pytest.raises(RunCancelled):
+        async with store.session("s").turn("Go") as turn:
+            await turn.add(Message.assistant(ToolCall("c", "pay"), ToolCall("d", "mail")))
+            await turn.call_tool((await turn.open_calls())[0], pay)
+    assert re.search(r"pay\s+running", seen[0]) and re.search(r"mail\s+to be skipped", seen[0])
 
 
 async def test_a_call_that_pending_does_not_list_asks_for_nothing(tmp_path):
@@ -62,7 +113,9 @@ async def test_live_and_failed_runs_have_their_commands(tmp_path):
     async with store.session("s").turn("Go") as turn:
         await turn.add(Message.assistant(ToolCall("c", "pay")))
         await turn.call_tool(*await turn.open_calls(), pay)
-    assert [("running pay" in each, "agentstate cancel s\n" in each) for each in seen] == [(True, True)] * 2
+    assert [('a call of "pay"' in each, "agentstate cancel s\n" in each) for each in seen] == [
+        (True, True)
+    ] * 2
     assert "outcome unknown" not in seen[0]
     await store.append("f", [RunMark("started", "r", 0), RunMark("failed", "r", 0, reason="KeyError")])
     for text in await pages(store, tmp_path, "f"):
@@ -86,6 +139,10 @@ async def test_a_parent_shows_what_its_subagent_waits_for(tmp_path):
     for text in await pages(store, tmp_path, "s"):
         assert f"in the subagent {waiting.session_id}" in text
         assert f"agentstate approve {waiting.session_id} {waiting.idempotency_key}" in text
+    assert f'href="{waiting.session_id}' not in (tmp_path / "s.html").read_text()  # It has no page yet.
+    await export_folder(store, tmp_path, "html", overwrite=True)
+    assert (tmp_path / "s.html").read_text().count(f'href="{waiting.session_id}.html"') == 3
+    assert 'Parent: <a href="s.html">' in (tmp_path / f"{waiting.session_id}.html").read_text()
 
 
 @pytest.mark.parametrize("id", ["a b", "-$(it's)", "tab\t\\'é\x1b"])

@@ -10,6 +10,7 @@ from agentstate import Message, connect
 from agentstate.exporting import export_folder, html
 from agentstate.records.entries import Rewind, Usage
 from agentstate.records.parts import Image, Thinking, ToolCall
+from agentstate.records.runs import RunMark, ToolStep
 from tests.exporting.page_samples import HOSTILE, PIXEL, everywhere, joined, session_of
 
 pytestmark = pytest.mark.anyio
@@ -100,8 +101,9 @@ async def test_an_image_shows_and_folds_open(page, visit):
     assert [await each.is_visible() for each in await folded.all()] == [False, False]
     await page.click("#unfold")
     assert [await each.is_visible() for each in await folded.all()] == [True, True]
+    await page.set_viewport_size({"width": 390, "height": 700})
     await page.click(".zoom")
-    assert (await page.locator("dialog img").bounding_box())["width"] > 400
+    assert await page.locator("dialog img").bounding_box() == {"x": 0, "y": 0, "width": 390, "height": 700}
     await page.keyboard.press("Escape")
     await page.locator("dialog").wait_for(state="detached")
 
@@ -154,6 +156,8 @@ async def test_the_filter_steps_picks_and_survives_a_link_and_back(page, visit):
     await page.fill("#filter", "")
     await page.select_option("#kind", "look")
     assert await page.locator(".tool:visible .call b").all_text_contents() == ["look"] * 4
+    await page.click("#next")
+    assert await page.is_visible(".current .call pre") and await page.is_visible(".current .result pre")
     await page.select_option("#kind", "")
     await page.click("#failures")
     assert await page.locator(".tool:visible .call b").all_text_contents() == ["edit"]
@@ -191,19 +195,30 @@ async def test_a_phone_shows_the_time_and_the_status_of_a_tool_with_a_long_name(
 
 
 async def test_the_index_finds_what_was_said_and_leads_to_it(page, tmp_path):
+    from playwright.async_api import expect
+
     store = connect("memory://")
     await store.append("a", [Message.system("gift card"), Message.user(HOSTILE)])
-    await store.append("b", [*exchange(0), Message.user("My Gift  card, <b>please</b>")])
+    said = [Message.user("line\n" * 99 + "A long way down"), Message.user("My Gift  card, <b>please</b>")]
+    await store.append("b", [Message.system("gift card, down"), *exchange(0), *said])
+    await store.append("c", [RunMark("started", "r", 0), Message.assistant(ToolCall("c", "pay"))])
+    await store.append("c", [ToolStep("started", 1)])
     await export_folder(store, tmp_path, "html")
     await page.goto((tmp_path / "index.html").as_uri())
     await page.fill("#filter", "gift card")
     assert await page.inner_text(".snippet:visible", strict=True) == "My Gift card, <b>please</b>"
-    assert "5 messages" in await page.inner_text(".session:visible")
+    assert "7 messages" in await page.inner_text(".session:visible")
     await page.click(".session:visible")
-    assert await page.locator("#p4 mark").text_content() == "Gift  card"
-    assert "5 messages" in await page.inner_text(".totals")
+    assert await page.locator("#p6 mark.current").text_content() == "Gift  card"
+    assert "7 messages" in await page.inner_text(".totals")
     await page.go_back()
     assert await page.inner_text("#matches") == "1 session"
+    await page.fill("#filter", "down please")  # No one message has both.
+    await page.click(".session:visible")
+    await expect(page.locator("#p5 mark.current")).to_be_in_viewport()
+    await page.goto((tmp_path / "index.html").as_uri() + "?kind=waiting")
+    assert await page.locator(".item:visible .title").all_text_contents() == ["c ready waiting for a person "]
+    await page.select_option("#kind", "")
     await page.fill("#filter", "onerror")
     assert await page.locator(".session:visible").count() == 1 and await page.evaluate("window.ran") is None
 

@@ -192,7 +192,7 @@ async def test_the_index_stays_small_and_says_what_it_left_out(tmp_path, monkeyp
     await store.append("wordy", [Message.user("again and " * 900), Message.assistant("needle")])
     await store.append("varied", [Message.user(f"word{number}") for number in range(2000)])
     page = (await export_folder(store, tmp_path, "html"))[-1].read_text()
-    said = "".join(re.findall(r'(?s)class="said" hidden>(.*?)</p>', page))
+    said = "".join(re.findall(r'(?s)class="said"[^>]*>(.*?)</p>', page))
     assert len(said) < 3010 and all(each in said for each in ("A whole phrase", "needle", "word0"))
     assert "text of 2 long sessions" in page and "only at the start of 1 session" in page
 

@@ -10,6 +10,7 @@ const items = all(".item");
 const kinds = all("[data-kind]");
 const branches = all(".branch");
 const isIndex = Boolean(byId("index"));
+const kindsOf = (unit) => (isIndex ? unit.dataset.kind.split(" ") : [unit.dataset.kind]);
 const isOn = (button) => button?.getAttribute("aria-pressed") === "true";
 const press = (button, on) => button?.setAttribute("aria-pressed", on);
 
@@ -40,12 +41,9 @@ function textOf(unit) {
   return texts.get(unit);
 }
 
-// Patterns for the words and "quoted phrases" of the filter.
-function terms() {
-  const found = filter.value.match(/"[^"]*"|[^\s"]+/g) ?? [];
-  const words = found.map((term) => term.replaceAll('"', "").trim()).filter(Boolean);
-  return words.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"));
-}
+// The words and "quoted phrases" of the filter, as they were typed, and the pattern for one.
+const terms = () => (filter.value.match(/"[^"]*"|[^\s"]+/g) ?? []).filter((term) => /[^\s"]/.test(term));
+const sourceOf = (term) => term.replaceAll('"', "").trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+");
 
 // Only what is near the screen is highlighted. A match may span nodes, and so take several marks.
 function paint(unit, from = 0) {
@@ -101,7 +99,7 @@ const nearScreen = new IntersectionObserver(
   { rootMargin: "100% 0px" },
 );
 
-// Whether a session has every word. If one message has them all, it is quoted, and the link leads to it.
+// Whether a session has every word. The link leads to the first message that has them all, or else to one that has some.
 function searchCard(card, words) {
   const [link, snippet, said] = [".session", ".snippet", ".said"].map((each) => card.querySelector(each));
   link.dataset.page ??= link.getAttribute("href");
@@ -109,17 +107,24 @@ function searchCard(card, words) {
   if (link.search) link.href = link.dataset.page;
   const [own, text] = [textOf(card), words.length ? said.textContent : ""];
   if (!words.every((word) => word.test(own) || word.test(text))) return false;
-  const line = words.length && text.split("\n").find((each) => words.every((word) => word.test(each)));
-  if (line && !line.includes("\t")) {
-    const start = Math.max(line.search(pattern) - 60, 0);
+  if (!words.length) return true;
+  const [lines, places] = [text.split("\n"), said.dataset.places.split(" ")];
+  let [at, query] = [lines.findIndex((line, n) => places[n] && words.every((word) => word.test(line))), filter.value];
+  if (at < 0) {
+    const first = words.findIndex((word) => word.test(text));
+    [at, query] = [lines.findIndex((line) => words[first]?.test(line)), terms()[first]];
+  }
+  if (at < 0) return true;
+  if (places[at]) {
+    const [line, start] = [lines[at], Math.max(lines[at].search(pattern) - 60, 0)];
     snippet.textContent = `${start ? "…" : ""}${line.slice(start, start + 200)}${line.length > start + 200 ? "…" : ""}`;
   }
-  if (line) link.href = `${link.dataset.page}?${new URLSearchParams({ q: filter.value })}`;
+  link.href = `${link.dataset.page}?${new URLSearchParams({ q: query })}${places[at] ? `#p${places[at]}` : ""}`;
   return true;
 }
 
 function applyFilter() {
-  const sources = terms();
+  const sources = terms().map(sourceOf);
   const words = sources.map((source) => new RegExp(source, "iu"));
   const isPicking = Boolean(kind.value) || isOn(failures);
   const isActive = isPicking || words.length > 0;
@@ -133,7 +138,7 @@ function applyFilter() {
   [hits, total, current] = [new Map(), 0, -1];
 
   let units = isOn(failures) ? all("[data-failed]") : isPicking ? kinds : items;
-  if (kind.value) units = units.filter((unit) => unit.dataset.kind === kind.value);
+  if (kind.value) units = units.filter((unit) => kindsOf(unit).includes(kind.value));
   for (const unit of units) {
     const matches = isIndex ? searchCard(unit, words) : words.every((word) => word.test(textOf(unit)));
     if (!matches || !isActive) continue;
@@ -174,7 +179,7 @@ function step(by) {
   const number = current - before;
   paint(unit, number - (number % MOST_MARKS));
   const found = (!isIndex && unit.querySelector(`mark[data-match="${number}"]`)) || unit;
-  openAround(found.querySelector(".result") ?? found);
+  for (const each of [found, ...all("details", found)]) openAround(each);
   select(found);
   showCount();
   settle(() => found.scrollIntoView({ block: found === unit ? "start" : "center" }));
@@ -229,7 +234,7 @@ function goToTarget() {
 function restore(isReload) {
   const state = new URLSearchParams(location.search);
   filter.value = state.get("q") ?? "";
-  kind.value = kinds.some((each) => each.dataset.kind === state.get("kind")) ? state.get("kind") : "";
+  kind.value = kinds.some((each) => kindsOf(each).includes(state.get("kind"))) ? state.get("kind") : "";
   press(failures, state.has("failures"));
   press(only, !state.has("all"));
   applyFilter();
@@ -237,9 +242,15 @@ function restore(isReload) {
   current = Math.min(saved?.current ?? -1, total - 1);
   showCount();
   const item = items[saved?.item];
-  if (goToTarget() && (isReload || !saved)) return;
+  const hasTarget = goToTarget();
+  if (!saved || (hasTarget && isReload)) {
+    // A link with a filter, as the index makes, lands on the first match in its item.
+    const hit = hits.get(hasTarget ? byId(location.hash.slice(1)) : hits.keys().next().value);
+    if (hit && pattern && !isIndex) step(hit.before - current);
+    return;
+  }
   openAround(item);
-  if (saved) settle(() => (item ? scrollBy(0, item.getBoundingClientRect().top - saved.top) : scrollTo(0, 0)));
+  settle(() => (item ? scrollBy(0, item.getBoundingClientRect().top - saved.top) : scrollTo(0, 0)));
 }
 
 function refilter() {
@@ -273,10 +284,14 @@ function drawChart(chart) {
   chart.hidden = false;
 }
 
+// The whole image fills the screen, and a click shows it at its full size.
 function enlarge(image) {
   const dialog = document.body.appendChild(document.createElement("dialog"));
-  dialog.append(image.cloneNode());
-  dialog.addEventListener("click", () => dialog.close());
+  const [copy, close] = [image.cloneNode(), document.createElement("button")];
+  close.textContent = "Close";
+  dialog.append(copy, close);
+  copy.addEventListener("click", () => copy.classList.toggle("full"));
+  close.addEventListener("click", () => dialog.close());
   dialog.addEventListener("close", () => dialog.remove());
   dialog.showModal();
 }
@@ -339,7 +354,7 @@ for (const type of ["wheel", "touchmove"]) addEventListener(type, () => cancelAn
 addEventListener("popstate", () => restore(false));
 
 const tally = new Map();
-for (const { dataset } of kinds) tally.set(dataset.kind, (tally.get(dataset.kind) ?? 0) + 1);
+for (const name of kinds.flatMap(kindsOf)) tally.set(name, (tally.get(name) ?? 0) + 1);
 for (const name of [...tally.keys()].sort()) kind.add(new Option(`${name} (${tally.get(name)})`, name));
 kind.hidden = !tally.size;
 if (failures) failures.textContent += ` (${all("[data-failed]").length})`;
