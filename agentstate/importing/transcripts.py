@@ -1,12 +1,13 @@
 """Transcripts: the conversations that JSON values hold in a registered format."""
 
 import re
+from collections import defaultdict
 from typing import Any
 
 from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats import gemini, pydantic_ai
 from agentstate.formats._fields import mappings
-from agentstate.formats.registry import FORMATS, decode_any, is_message
+from agentstate.formats.registry import FORMATS, Unrecognised, decode_any, is_message
 from agentstate.importing import evidence
 from agentstate.importing.files import Document
 from agentstate.importing.found import Found, Reading, as_paused_run, digest_of
@@ -20,6 +21,7 @@ _HISTORY_KEYS = {  # Each with the keys that its system prompt may be under.
     "contents": ("system_instruction", "systemInstruction", "config"),
 }
 _RESPONSE_KEYS = {"choices", "output"}
+_CHAT_ID = re.compile(r"(chat|conversation|session|thread)_?id", re.IGNORECASE)
 
 
 def find_transcripts(documents: list[Document]) -> Reading:
@@ -27,6 +29,8 @@ def find_transcripts(documents: list[Document]) -> Reading:
     values = [document.value for document in documents]
     if values in ([], [[]]):
         raise FormatError("it holds no messages")
+    if chats := _by_chat(values[0] if len(values) == 1 else values):
+        return _each([(rows, f"the chat {brief(id)}") for id, rows in chats.items()])
     if len(values) == 1:
         (value,) = values
         if isinstance(value, list) and _are_conversations(value):
@@ -38,6 +42,16 @@ def find_transcripts(documents: list[Document]) -> Reading:
         return _decode(values)
     except FormatError as error:
         raise type(error)(_with_line(str(error), documents)) from error
+
+
+def _by_chat(rows: Any) -> dict[str, list[Any]]:
+    """The messages of each chat, if these are the rows of a table of several."""
+    chats: dict[str, list[Any]] = defaultdict(list)
+    if isinstance(rows, list) and rows and all(isinstance(row, dict) and "role" in row for row in rows):
+        key = next((key for key in rows[0] if _CHAT_ID.fullmatch(key)), None)
+        for row in rows if all(key in row for row in rows) else ():
+            chats[str(row[key])].append(row)
+    return chats if len(chats) > 1 else {}
 
 
 def _each(values: list[tuple[Any, str]]) -> Reading:
@@ -90,7 +104,7 @@ def _are_conversations(values: list[Any]) -> bool:
 def _decode(value: Any) -> Reading:
     keys = _history_keys(value)
     if len(keys) > 1:
-        raise FormatError(f"it has messages under {' and '.join(map(brief, keys))}; keep one of them")
+        raise Unrecognised(f"it has messages under {' and '.join(map(brief, keys))}, in place of one list")
     history, rest = value, {}
     if keys:
         (key,) = keys
@@ -104,7 +118,7 @@ def _decode(value: Any) -> Reading:
     has_system = FORMATS[format].claims_block or format == "bedrock"
     if not messages:
         raise FormatError("it holds no messages")
-    evidence.check_messages(messages)
+    evidence.check_messages(messages, value[keys[0]] if keys else value)
     if keys and system in value and (system == "config" or (system == "system" and not has_system)):
         rest[system] = value[system]  # Only providers have a system prompt outside their messages.
     entries: list[SessionEntry] = [*messages]

@@ -22,6 +22,14 @@ FOREIGN = {
     "text under another key": [{"role": "user", "message": {"content": [{"type": "text", "text": "Hi"}]}}],
     "one blank among others": [ASK, {"role": "assistant", "text": "The late one."}],
     "a block of another type": [{"role": "user", "content": [{"type": "markdown", "text": "Hi"}]}],
+    "calls under another key": [
+        ASK,
+        {"role": "assistant", "content": "Wait.", "toolCalls": [{"name": "ls"}]},
+    ],
+    "a result of another type": [{"role": "user", "content": [{"type": "toolResponse", "value": "a b"}]}],
+    "reasoning under another key": [ASK, {"type": "reasoning", "id": "p", "text": "Hm."}],
+    "a lone item with no words": [{"type": "compaction", "id": "p"}],
+    "two lists of messages": [{"prompt": [ASK], "completion": [ASK]}],
     "no content": [{"role": "user", "id": 1}, {"role": "assistant", "id": 2}],
     "instructions with inputs": [{"instruction": "Add", "input": "1 1", "output": "2"}] * 2,
     "events that pass for items": [
@@ -53,6 +61,12 @@ async def test_a_reply_beside_the_messages_is_named_once(tmp_path):
     result = await bring(tmp_path / "log.jsonl", [{"messages": [ASK], "response": text} for text in "ab"])
     assert len(result.sessions) == 2
     assert result.skipped == ["the text under 'response' is kept in `imported_request`, and not as a message"]
+
+
+@pytest.mark.parametrize("key", ["chatId", "conversation_id", "session_id"])
+async def test_the_rows_of_several_chats_are_a_session_each(tmp_path, key):
+    result = await bring(tmp_path / "rows.jsonl", [ASK | {key: id} for id in (1, 2, 1)])
+    assert [session.message_count for session in result.sessions] == [2, 1]
 
 
 @pytest.mark.parametrize("key", ["contents", "history"])
