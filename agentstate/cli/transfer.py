@@ -48,7 +48,8 @@ async def import_files(
             with output.progress_bar("Importing") as advance:
                 results = await import_paths(store, paths, on_progress=advance, update=update)
     for result in results:
-        _print_import(result, problems_only=as_json)
+        is_unchanged = update and not any(each.created or each.updated for each in result.sessions)
+        _print_import(result, problems_only=as_json or (is_unchanged and len(results) > 1))
         if not threads and any(session.format == "langgraph" for session in result.sessions):
             output.warning(
                 f"{result.file}: these sessions are to read; for a graph to go on with them, add --threads"

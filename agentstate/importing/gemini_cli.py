@@ -277,6 +277,8 @@ def _reply(record: Json, at: datetime) -> Message:
                 tokens, "tokens", "input", "tool", "output", "thoughts", "cached"
             )
             reply.usage = inclusive_usage(prompt + tool, said + thought, cached, 0)
+            if id := record.get("id"):
+                reply.extra = {"import": {"response": f"{id} {at.isoformat()}"}}
     return reply
 
 

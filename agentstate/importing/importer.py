@@ -1,6 +1,5 @@
 """From files to sessions: finds the reader of each file, and stores what it holds once."""
 
-import contextlib
 import inspect
 import os
 import re
@@ -14,25 +13,27 @@ import msgspec
 
 from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict, SessionNotFound
 from agentstate.formats._fields import has_methods
-from agentstate.importing.files import (
-    candidates,
-    path_problem,
-)
+from agentstate.importing.files import candidates, path_problem
 from agentstate.importing.found import Found, Reading, as_title
 from agentstate.importing.readers import NATIVE, read_source
+from agentstate.importing.redactions import redacted_like, redacted_title
 from agentstate.importing.updates import gained
 from agentstate.log import views
+from agentstate.log.base import Capabilities
 from agentstate.log.checks import OnProgress, callbacks
+from agentstate.log.redactor import REDACTED
 from agentstate.memory.items import restore
 from agentstate.records.base import brief
 from agentstate.records.entries import Message, SessionEntry
-from agentstate.records.meta import MAX_ID_LENGTH, LoadOptions, SessionMeta, is_memory
+from agentstate.records.meta import MAX_ID_LENGTH, LoadedSession, LoadOptions, SessionMeta, is_memory
 from agentstate.records.runs import closing_for_copy, copied_mark, open_mark
 from agentstate.stores import SessionStore
 
 _NAME_LENGTH = 40
 _DIGEST_LENGTH = 16
-_FILE, _DIGEST, _KEY, _COUNT = (f"imported_{name}" for name in ("from", "digest", "key", "entries"))
+_FILE, _TITLE, _DIGEST, _KEY, _COUNT = (
+    f"imported_{name}" for name in ("from", "title", "digest", "key", "entries")
+)
 
 
 class ImportedSession(msgspec.Struct, frozen=True):
@@ -164,10 +165,13 @@ class _Importer:
                 self._ids[str(meta.metadata[_DIGEST])] = meta.id
                 self._named[_name(meta)] += [meta.id] if meta.parent_position is None else []
 
+    async def _offered(self) -> Capabilities:
+        return (
+            await self._store.capabilities() if has_methods(self._store, "capabilities") else Capabilities()
+        )
+
     async def read(self, file: str) -> Reading:
-        store = self._store
-        is_encrypted = has_methods(store, "capabilities") and (await store.capabilities()).is_encrypted
-        return await anyio.to_thread.run_sync(read_source, Path(file), is_encrypted)
+        return await anyio.to_thread.run_sync(read_source, Path(file), (await self._offered()).is_encrypted)
 
     def lacks_parent(self, reading: Reading) -> bool:
         return any(found.parent_key and not self._parent(found) for found in reading.sessions[:1])
@@ -180,21 +184,26 @@ class _Importer:
         ids: dict[str, str] = {}  # What each of the source's own ids became.
         # A session that the file still holds as it is has not grown into another.
         taken = {self._ids.get(found.digest[:_DIGEST_LENGTH]) for found in reading.sessions}
+        redactor = (await self._offered()).redactor
         for found in reading.sessions:
             digest = found.digest[:_DIGEST_LENGTH]
             seen[digest] += 1  # A file may hold the same conversation more than once.
             digest += f"-{seen[digest]}" if seen[digest] > 1 else ""
             meta = _meta_for(found, source, digest)
+            if redactor and found.format != NATIVE:
+                meta = await anyio.to_thread.run_sync(redacted_title, meta, found.entries, redactor)
             meta.parent_id = self._parent(found) or (
                 meta.parent_id and ids.get(meta.parent_id, meta.parent_id)
             )
             id, created, updated = self._ids.get(digest), False, False
             if id is None and self._update and found.format != NATIVE:
-                names = dict.fromkeys([_name(meta), (source.name, meta.title)])  # 0.1.0 kept no program's id.
-                earlier = [
-                    each for name in names for each in reversed(self._named[name]) if each not in taken
-                ]
-                id, updated = await self._add_to(earlier, found, meta)
+                earlier = [each for each in self._earlier(meta) if each not in taken]
+                for each in earlier:
+                    (meta, entries), added = await self._add_to(each, LoadedSession(meta, found.entries))
+                    found = found._replace(entries=entries)
+                    if added is not None:
+                        id, updated = each, added
+                        break
                 if id is None and earlier and found.key:
                     result.skipped.append(
                         f"{earlier[0]} is not updated, since its last turns are not the file's"
@@ -208,23 +217,43 @@ class _Importer:
             result.sessions.append(ImportedSession(id, found.format, count, created, updated))
         return result
 
-    async def _add_to(self, ids: list[str], found: Found, meta: SessionMeta) -> tuple[str | None, bool]:
-        """The first of some sessions that a conversation is a later state of, and whether it has gained anything."""
-        for id in ids:
-            with contextlib.suppress(SessionNotFound):
-                before, stored = await self._store.load(id)
-                count = before.metadata.get(_COUNT)
-                imported = count if isinstance(count, int) else 0
-                added = await views.off_loop(len(stored), partial(gained, stored, found.entries, imported))
+    def _earlier(self, meta: SessionMeta) -> list[str]:
+        """The sessions that a conversation may have grown from, the likeliest first."""
+        file = meta.metadata[_FILE]
+        names = [_name(meta), (file, meta.title)]  # 0.1.0 kept no program's id.
+        names += [
+            (file, meta.title[:size] + REDACTED) for size in range(min(len(meta.title), _NAME_LENGTH) + 1)
+        ]
+        return [id for name in dict.fromkeys(names) for id in reversed(self._named.get(name, []))]
+
+    async def _add_to(self, id: str, found: LoadedSession) -> tuple[LoadedSession, bool | None]:
+        """A conversation without what a session has had redacted, and whether that session has gained from it.
+
+        That is None if the conversation is no state of the session's.
+        """
+        if own := (await self._offered()).redactor:
+            found = LoadedSession(found.meta, await anyio.to_thread.run_sync(own._apply, found.entries))
+        while True:
+            try:
+                stored = await self._store.load(id)
+                before, size = stored.meta.metadata, len(stored.entries) + len(found.entries)
+                found = await views.off_loop(size, partial(redacted_like, stored, found))
+                imported = count if isinstance(count := before.get(_COUNT), int) else 0
+                added = await views.off_loop(size, partial(gained, stored.entries, found.entries, imported))
                 if added:
-                    after = await self._store.append(id, added, before.sequence)
-                    origin = {key: meta.metadata[key] for key in (_DIGEST, _KEY) if key in meta.metadata}
+                    after = await self._store.append(id, added, stored.meta.sequence)
+                    origin = {key: found.meta.metadata.get(key) for key in (_TITLE, _DIGEST)}
+                    if key := found.meta.metadata.get(_KEY):
+                        origin |= {_KEY: key, _COUNT: after.entry_count}
+                    was_renamed = after.title != before.get(_TITLE)
                     await self._store.update(
-                        id, metadata=origin | ({_COUNT: after.entry_count} if found.key else {})
+                        id, title=msgspec.UNSET if was_renamed else found.meta.title, metadata=origin
                     )
-                if added is not None:
-                    return id, bool(added)
-        return None, False
+            except SequenceConflict:
+                continue  # Another import was first.
+            except SessionNotFound:
+                return found, None
+            return found, None if added is None else bool(added)
 
 
 def _key(found: Found, key: str | None) -> str | None:
@@ -232,8 +261,12 @@ def _key(found: Found, key: str | None) -> str | None:
 
 
 def _name(meta: SessionMeta) -> object:
+    """A title that was redacted is known by its start."""
+    start, mark, _ = (title := str(meta.metadata.get(_TITLE, meta.title))).partition(REDACTED)
     key = meta.metadata.get(_KEY)
-    return str(key) if key else (str(meta.metadata.get(_FILE)), meta.title)
+    return (
+        str(key) if key else (str(meta.metadata.get(_FILE)), start[:_NAME_LENGTH] + mark if mark else title)
+    )
 
 
 def _meta_for(found: Found, source: Path, digest: str) -> SessionMeta:
@@ -244,7 +277,9 @@ def _meta_for(found: Found, source: Path, digest: str) -> SessionMeta:
     origin |= {_KEY: _key(found, found.key), _COUNT: len(found.entries)} if found.key else {}
     said = (each.text for each in found.entries if isinstance(each, Message) and each.role == "user")
     title = meta.title or as_title(next(filter(None, said), ""))
-    return msgspec.structs.replace(meta, title=title, metadata=meta.metadata | origin, sequence=0)
+    return msgspec.structs.replace(
+        meta, title=title, metadata=meta.metadata | origin | {_TITLE: title}, sequence=0
+    )
 
 
 async def _save(

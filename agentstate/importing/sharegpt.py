@@ -68,7 +68,8 @@ def _conversation(record: Json, unread: list[str]) -> Found:
         log += reply.messages()
         if name == "rejected":
             log.append(Rewind(fork, timestamp=turns.time))
-    return conversation("sharegpt", log, record.get("id"), record.get("title"), None, None)
+    found = conversation("sharegpt", log, record.get("id"), record.get("title"), None, None)
+    return found._replace(key=None)  # Each data set counts its ids from the start.
 
 
 def _add(turns: Turns, raw: Json, path: str) -> None:

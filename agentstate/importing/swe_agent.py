@@ -90,6 +90,9 @@ def _found(run: Json, messages: list[Message]) -> Found:
             with contextlib.suppress(ValueError):
                 if 0 < (cost := float(str(stats.get("instance_cost")))) < math.inf:
                     replies[-1].cost = cost
+    match run:  # The totals of a run that goes on replace the earlier ones. No two runs take the same time.
+        case {"trajectory": [{"execution_time": float(seconds)} as first, *_]} if seconds and replies:
+            replies[-1].extra = (replies[-1].extra or {}) | {"import": {"response": digest_of(first)}}
     entries: list[SessionEntry] = [*messages]
     if info := run.get("info"):
         entries.append(Custom(_FORMAT, info))

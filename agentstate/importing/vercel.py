@@ -30,6 +30,7 @@ from agentstate.records.entries import Custom, Message, Role, SessionEntry, Usag
 from agentstate.records.parts import File, Image, Part, RedactedThinking, Text, Thinking
 
 _DEPTH = 4  # How far into an application's wrapper conversations are looked for.
+_UNIQUE_ID = 10  # A shorter id, such as a row's number, may be another file's too.
 _READ_KEYS = ("messages", "system", "id", "chatId", "title", "createdAt", "updatedAt")
 _FOR_THE_APP = ("source", "data-")  # How the types of the parts start that the SDK sends to no model.
 _DENIED = "Tool call execution denied."
@@ -109,6 +110,8 @@ def _conversation(record: Json, unread: list[str]) -> Found:
         log.insert(0, Custom("imported_request", rest, timestamp=log[0].timestamp if log else start))
     id, times = record.get("id") or record.get("chatId"), (record.get("createdAt"), record.get("updatedAt"))
     found = conversation("vercel_ai", log, id, record.get("title"), *times)
+    if len(found.key or "") < _UNIQUE_ID:
+        found = found._replace(key=None)
     if asked and asked & (waiting := unanswered(log)):
         return found._replace(entries=as_paused_run(log, needs_approval=asked, unknown=waiting - asked))
     return found

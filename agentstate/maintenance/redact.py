@@ -24,7 +24,7 @@ from agentstate.memory.items import live_entries
 from agentstate.memory.vectors import is_vector
 from agentstate.records.base import Record
 from agentstate.records.entries import Compaction, Message, SessionEntry, State
-from agentstate.records.meta import LoadedSession, is_memory
+from agentstate.records.meta import LoadedSession, SessionMeta, is_memory
 from agentstate.records.runs import StreamChunk
 from agentstate.runs.ledger import Ledger
 
@@ -32,7 +32,7 @@ _MOST_REWRITES = 3
 _MOST_PLACES = 10
 _UNLIKELY = 6  # Fewer characters than this turn up in random bytes by chance.
 _FRAGMENT = 12
-_CUT = re.compile(r"\s?\[(?:\.\.\.|(?:\.\.\. )?[\d,]+ characters left out[^\]]*)\]\s?|\.\.\.")
+_CUT = re.compile(r"\s?\[(?:\.\.\.|(?:\.\.\. )?[\d,]+ characters left out[^\]]*)\]\s?|\.\.\.|…")
 _BASE64_STRING = re.compile(r'[",]([A-Za-z0-9+/_-]{8,}+)=*(?="|\Z)')
 _STREAMED = re.compile(r'^\{"type":"stream".*?"(?:text|thinking)":"((?:[^"\\]|\\.)*+)', re.MULTILINE)
 
@@ -108,7 +108,7 @@ async def _rewrite(
     offered, rewrites = await log.capabilities(), 0
     while True:
         stored, is_unread = await _stored(log, redactor, id)
-        cleaned = await anyio.to_thread.run_sync(_cleaned, stored, redactor)
+        cleaned = await anyio.to_thread.run_sync(without_secrets, stored, redactor)
         if cleaned == stored and not is_unread and not due.get(id):
             places: dict[str, Record] = {"": stored.meta}
             places |= {
@@ -239,8 +239,8 @@ class _Fragments(Redactor):
         return spans
 
 
-def _cleaned(stored: LoadedSession, redactor: Redactor) -> LoadedSession:
-    """Every entry of a conversation keeps its position."""
+def without_secrets(stored: LoadedSession, redactor: Redactor) -> LoadedSession:
+    """A session as a redaction leaves it. Every entry of a conversation keeps its position."""
     if is_memory(stored.meta.id):
         return _cleaned_memory(stored, redactor)
     redactor = copy.copy(redactor)
@@ -263,7 +263,18 @@ def _cleaned(stored: LoadedSession, redactor: Redactor) -> LoadedSession:
         # Later signatures cover the old text. A compaction, even one that changes nothing, takes them out of view.
         live = reversed(views.live_branch(entries)[0])
         entries.append(next((each for each in live if isinstance(each, Compaction)), Compaction()))
-    return LoadedSession(redactor._apply(stored.meta), entries)
+    return LoadedSession(_cleaned_meta(stored.meta, redactors), entries)
+
+
+def _cleaned_meta(meta: SessionMeta, redactors: list[Redactor]) -> SessionMeta:
+    """An import's title is often the start of a message, which may end in the middle of a secret."""
+    meta = redactors[0]._apply(meta)
+    for redactor in redactors[1:] if "imported_from" in meta.metadata else ():
+        first = {
+            key: redactor._apply(value) for key, value in meta.metadata.items() if key == "imported_title"
+        }
+        meta = replace(meta, title=redactor.text(meta.title), metadata=meta.metadata | first)
+    return meta
 
 
 def _cleaned_memory(stored: LoadedSession, redactor: Redactor) -> LoadedSession:

@@ -155,6 +155,8 @@ def response_of(message: "Message") -> tuple[object, ...] | None:
     if response := response_id(message):
         return (response,)
     match message.extra:
+        case {"import": {"response": str(id)}}:  # Its file may have it again, with more in it.
+            return (id,)
         # The frameworks store a response again when they edit the history. A chunk has only its own share.
         case {"langchain": {"add": {"data": {"id": str(id)} as fields}}} if "tool_call_chunks" not in fields:
             return id, message.usage.total_tokens
