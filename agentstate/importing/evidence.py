@@ -15,7 +15,7 @@ from agentstate.records.parts import Text, Thinking, UnknownPart
 _SAID = {"text", "content", "message", "msg", "body", "value", "parts", "prompt", "instruction", "question"}
 _REPLIES = {"output", "response", "responses", "completion", "answer", "reply", "choices", "chosen", "result"}
 _BESIDE = {"system_prompt", "systemPrompt", "ideal", "target"}
-_CALLS = {"toolCalls", "toolCallId", "functionCall"}
+_CALLS = {"toolCalls": "tool_calls", "toolCallId": "tool_call_id", "functionCall": "function_call"}
 _OF_AN_EVENT = {"type", "event", "kind", "level"}
 _SHOWN_KEYS = 8
 
@@ -35,7 +35,7 @@ def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def check_messages(messages: Sequence[Message], items: Any) -> None:
     """Refuse messages that would be blank although the file has text for them, or would lack their calls."""
     for item in mappings(items):
-        if calls := [key for key in item.keys() & _CALLS if item[key]]:
+        if calls := [key for key, own in _CALLS.items() if item.get(key) and own not in item]:
             raise Unrecognised(f"a message would lack its tool calls, as they are under {calls[0]!r}")
     blank = [each for each in map(with_extras_as_parts, messages) if _is_blank(each)]
     for message in blank:
