@@ -165,9 +165,8 @@ async def _adk(setup: Setup) -> Turns:
         run: Any = runner.run_async(user_id="u", session_id=setup.id, new_message=said("user", "Go"))
         return str([event async for event in run][-1].content.parts[0].text)
 
-    logging.getLogger("google_adk").setLevel(
-        logging.ERROR
-    )  # It warns that the scripted model reports no usage.
+    # It warns that the scripted model reports no usage.
+    logging.getLogger("google_adk").setLevel(logging.ERROR)
     service = AgentStateSessionService(setup.store) if setup.store else SqliteSessionService(str(setup.path))
     plugins: Any = [AgentStatePlugin(setup.store)] if setup.store and setup.journal else []
     agent = LlmAgent(name="assistant", model=Scripted(model="scripted"), tools=[setup.read])

@@ -39,9 +39,8 @@ def as_log(
     for id, node in nodes.items():
         children[node.parent if node.parent in nodes else None].append(id)
     log: list[SessionEntry] = []
-    ready: list[
-        tuple[datetime, int, int, str, int]
-    ] = []  # Each ends with the length of the log at its parent.
+    # Each ends with the length of the log at its parent.
+    ready: list[tuple[datetime, int, int, str, int]] = []
     live = tip_end = None
     visited = 0
 

@@ -189,9 +189,8 @@ class AgentStatePlugin(BasePlugin):
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: Event) -> None:
         """Record the confirmations that an `event` of the `invocation_context` asks for."""
         session = invocation_context.session
-        if (
-            event.partial or invocation_context._parent_invocation_id
-        ):  # Nobody can confirm an AgentTool's call.
+        # Nobody can confirm an AgentTool's call.
+        if event.partial or invocation_context._parent_invocation_id:
             return
         for call in filter(None, map(to_confirm, event.get_function_calls())):
             await self._journal(session).request([call], scope_of(session, call.id))
@@ -216,9 +215,8 @@ class AgentStatePlugin(BasePlugin):
                 await turn.journal.collect(keys)
         finally:
             cause = error and (error.__cause__ if isinstance(error.__cause__, RunPaused) else error)
-            cause = (
-                None if isinstance(cause, StaleSessionError) else cause
-            )  # Another process has had the turn.
+            if isinstance(cause, StaleSessionError):  # Another process has had the turn.
+                cause = None
             await turn.stack.__aexit__(type(cause) if cause else None, cause, None)
 
     async def before_tool_callback(
@@ -298,7 +296,7 @@ def _id(session: Session) -> str:
 
 def _over(calls: list[JournalCall], session: Session, told: Collection[str] = ()) -> list[str]:
     """The keys of the calls that have been answered or `told` of, and of those that their agents made."""
-    answered, keys = answered_calls(session), list[str]()
+    answered, keys = answered_calls(session) if calls else set(), list[str]()
     for each in calls:
         if each.key in told or (each.scope, each.call.id) in answered or each.scope in keys:
             keys.append(each.key)
