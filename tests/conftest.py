@@ -2,6 +2,7 @@ import atexit
 import gc
 import io
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -28,6 +29,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+FIRST = (
+    "tests/integrations/",
+    "tests/runs/test_examples.py",
+    "tests/test_docs.py",
+    "tests/test_benchmarks.py",
+)
+ON_DISK = (
+    "tests/backends/",
+    "tests/checkpoints/",
+    "tests/durability/test_processes.py",
+    "tests/log/test_contract.py::TestOwnBackends",
+    "tests/log/test_model.py",
+    "tests/log/test_processes.py",
+    "tests/log/test_sqlite.py",
+    "tests/search/test_index_files.py",
+)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -45,6 +63,30 @@ def pytest_collection_modifyitems(config, items):
     left_out = spread.left_out(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+    # Side by side, these go to one worker, so that only one imports the frameworks for a fork server.
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
+
+
+@pytest.fixture(scope="session")
+def memory_folder():
+    """A folder on a file system in memory, if there is a roomy one that can also hold programs."""
+    status = os.statvfs("/dev/shm") if os.access("/dev/shm", os.W_OK) else None
+    if not status or status.f_bavail * status.f_frsize < 2 << 30 or status.f_flag & os.ST_NOEXEC:
+        yield None
+    else:
+        with tempfile.TemporaryDirectory(prefix="agentstate-tests-", dir="/dev/shm") as folder:
+            yield Path(folder).resolve()
+
+
+@pytest.fixture
+def tmp_path(request, tmp_path_factory, memory_folder):
+    """In memory, where a sync waits for no disk, except in the long form and for tests of how files are kept."""
+    name = re.sub(r"\W", "_", request.node.name)[:30]
+    if spread.LONG or not memory_folder or request.node.nodeid.startswith(ON_DISK):
+        yield tmp_path_factory.mktemp(name)
+    else:
+        yield (folder := Path(tempfile.mkdtemp(prefix=name, dir=memory_folder)))
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -100,9 +100,13 @@ def _python(arguments, cwd, env, streams, package):
 
 
 _OWN = (
-    "agentstate.backends.postgres.backend",
     "anyio._backends._asyncio",
+    "pytest",
+    "rich.progress",
+    "typer._adapters",
+    "whoosh.lang.snowball.english",
     "tests.forks",
+    "tests.warm_up",
     "tests.cli.warm_up",
 )
 PROCESSES = Forks(*_OWN, "tests.durability.programs", "tests.runs.agent", "tests.runs.chaos")
@@ -115,5 +119,13 @@ FRAMEWORKS = Forks(
     "tests.integrations.drivers.pydantic_ai",
     "tests.integrations.drivers.strands",
     "tests.integrations.test_guarantees",
+    "agentstate.integrations.anthropic",
     "langgraph.checkpoint.sqlite",
+    # What the frameworks import at their first run.
+    "genai_prices.data",
+    "google.adk.agents._agent_router",
+    "google.adk.flows.llm_flows.auto_flow",
+    "google.adk.workflow._workflow",
+    "openai.resources.chat",
+    "strands._context_manager.context_manager",
 )

@@ -26,7 +26,8 @@ FRAMEWORKS = {
 def try_page(page, folder):
     """`doc_page` in a new process, whose working folder and default store are both in `folder`."""
     places = dict.fromkeys(["HOME", "XDG_DATA_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"], str(folder))
-    server = forks.FRAMEWORKS if page.stem in FRAMEWORKS else forks.PROCESSES
+    uses_framework = "from agentstate.integrations" in page.read_text(encoding="utf-8")
+    server = forks.FRAMEWORKS if uses_framework else forks.PROCESSES
     return server.python(doc_page.__file__, page, cwd=folder, env=os.environ | places)
 
 

@@ -2,8 +2,6 @@
 
 import json
 import signal
-import subprocess
-import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 import agentstate
 from agentstate import InvalidValue, Message, SummarizingCompactor, Usage, formats
 from agentstate.importing import import_file
+from tests.forks import PROCESSES
 
 pytestmark = pytest.mark.anyio
 NOON = datetime(2024, 1, 1, 12, tzinfo=UTC)
@@ -113,7 +112,7 @@ with session.turn("hi") as run:
 
 async def test_streamed_usage_survives_a_kill_and_gives_way_to_the_whole_reply(tmp_path):
     path = str(tmp_path / "s.db")
-    assert subprocess.run([sys.executable, "-c", KILLED, path], timeout=60).returncode == -signal.SIGKILL
+    assert PROCESSES.python("-c", KILLED, path).returncode == -signal.SIGKILL
     async with agentstate.connect(path) as store:
         async with store.session("s").turn() as run:
             await run.stream_text("lo", usage=Usage(10, 3), cost=1.5)
@@ -160,5 +159,5 @@ async def test_stats_has_the_same_filters(tmp_path):
         await store.append("b", [reply(4)])
         await store.session("a").fork()
     command = ["stats", "--store", path, "--json", "--metadata", "tier=2", "--since", "1d"]
-    stats = json.loads(subprocess.check_output([sys.executable, "-m", "agentstate.cli", *command]))
+    stats = json.loads(PROCESSES.python("-m", "agentstate.cli", *command, check=True).stdout)
     assert (stats["sessions"], stats["usage"]["cost"]) == (2, 1)

@@ -2,12 +2,11 @@
 
 import asyncio
 import sqlite3
-import subprocess
-import sys
 
 import pytest
 
 from agentstate import Message, connect
+from tests.forks import PROCESSES
 
 pytestmark = pytest.mark.anyio
 
@@ -81,7 +80,7 @@ async def test_the_next_delete_finishes_a_killed_one(path, steps, killed_at, lef
     async with connect(path) as store:
         await store.delete("0")
         steps.clear()
-        assert subprocess.run([sys.executable, "-c", KILLED, path, killed_at], check=False).returncode == -9
+        assert PROCESSES.python("-c", KILLED, path, killed_at).returncode == -9
         assert not await store.delete("never")
         assert steps == left
         assert not is_on_disk(path, "secret-1.")

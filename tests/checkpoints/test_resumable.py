@@ -1,5 +1,4 @@
 import json
-import sys
 
 import anyio
 import pytest
@@ -19,6 +18,7 @@ from agentstate import (
     Usage,
 )
 from agentstate.formats import starweaver
+from tests.forks import PROCESSES
 
 pytestmark = pytest.mark.anyio
 FULL = ResumableExportOptions.full()
@@ -134,9 +134,12 @@ for n in range(20):
 
 
 async def test_two_processes_lose_no_note(any_location):
+    def write(name):
+        PROCESSES.python("-c", WRITER, any_location, name, check=True)
+
     async with anyio.create_task_group() as group:
         for name in "ab":
-            group.start_soon(anyio.run_process, [sys.executable, "-c", WRITER, str(any_location), name])
+            group.start_soon(anyio.to_thread.run_sync, write, name)
     async with agentstate.connect(any_location) as store:
         assert len(await store.session("s").notes()) == 40
 

@@ -27,6 +27,11 @@ def run(code, *arguments, status=0):
     return done
 
 
+def run_forked(code, *arguments):
+    """For a program that is not about how the interpreter ends."""
+    PROCESSES.python(*command(code, *arguments)[1:], check=True)
+
+
 def _run_at(barrier, code, *arguments):
     sys.argv[1:], names = map(str, arguments), {"__name__": "__main__"}
     exec(PRELUDE, names)

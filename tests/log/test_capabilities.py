@@ -1,8 +1,6 @@
 """A wrapped store is as safe as the store itself, whether or not the adapter forwards its capabilities."""
 
 import dataclasses
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +18,7 @@ from agentstate import (
     SyncSessionStore,
     connect,
 )
+from tests.forks import PROCESSES
 from tests.log.outside_stores import FiveOperationsOnly, Forwarding, MinimalAsyncStore, SyncFiveOperationsOnly
 from tests.runs.scripted import Tool, ask, calls
 
@@ -64,7 +63,7 @@ async def main():
         os.kill(os.getpid(), 9)
 asyncio.run(main())
 """
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == -9
+    assert PROCESSES.python("-c", code, cwd=Path(__file__).parents[2]).returncode == -9
     async with connect(location) as store:
         assert (await store.session("s").paused()).original_input == "Go"
 

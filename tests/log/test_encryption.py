@@ -22,6 +22,7 @@ from agentstate import (
     connect,
 )
 from agentstate.backends.base import KEYRING_HEADER, Append, Row, Selection, key_digest
+from tests.forks import PROCESSES
 
 pytestmark = pytest.mark.anyio
 
@@ -249,8 +250,8 @@ async def test_a_rotation_that_was_killed_loses_nothing_and_can_be_finished(
     await fill(any_location, ids)
     async with connect(any_location, encryption_key=[NEW, OLD]) as store:
         old = await inner(store).keyring.get([KEYRING_HEADER, *map(key_digest, ids)])
-        command = [sys.executable, "-c", KILLED, any_location, str(steps)]
-        assert subprocess.run(command, input=f"{NEW}\n{OLD}\n", text=True).returncode == -signal.SIGKILL
+        killed = PROCESSES.python("-c", KILLED, any_location, steps, input=f"{NEW}\n{OLD}\n")
+        assert killed.returncode == -signal.SIGKILL
         assert (await store.verify()).damaged == []
         if left:
             async with connect(any_location, encryption_key=NEW) as hasty:

@@ -8,7 +8,7 @@ import pytest
 
 from agentstate import Message, connect
 from agentstate.backends.postgres.settings import is_url
-from tests.log.programs import run, run_together, stored_texts
+from tests.log.programs import run, run_forked, run_together, stored_texts
 
 
 def test_four_processes_appending_to_one_session_lose_nothing(any_location):
@@ -51,7 +51,7 @@ async def test_follow_starts_at_the_end_and_sees_another_process(any_location):
         await store.append("s", [Message.user("before")])
         follower = store.session("s").follow(poll_interval=0.01)
         first = asyncio.ensure_future(anext(follower))
-        await asyncio.to_thread(run, "for text in 'ab': asyncio.run(say(text))", any_location)
+        await asyncio.to_thread(run_forked, "for text in 'ab': asyncio.run(say(text))", any_location)
         with anyio.fail_after(20):
             assert [(await first).text, (await anext(follower)).text] == ["a", "b"]
 
@@ -125,5 +125,5 @@ def test_a_forked_child_writes_on_after_its_parent_closes(any_location, front):
         os.write(to_child[1], b".")
         assert os.wait()[1] == 0
     """
-    run(code, any_location)
+    run_forked(code, any_location)
     assert stored_texts(any_location) == ["parent", "child", "parent again", "child again"]

@@ -1,8 +1,6 @@
 """Erasing and exporting all of one person's data."""
 
 import signal
-import subprocess
-import sys
 
 import anyio
 import pytest
@@ -16,6 +14,7 @@ from agentstate import (
     connect,
 )
 from agentstate.exporting import export_folder
+from tests.forks import PROCESSES
 from tests.maintenance.test_erasure import SECRET, files_holding
 from tests.maintenance.test_prune import ids
 
@@ -70,7 +69,7 @@ async def test_a_second_call_finishes_one_that_was_killed(location, tmp_path, de
     async with connect(location, fsync=False) as store:
         await fill(store)
         assert await store.search(SECRET)
-        killed = subprocess.run([sys.executable, "-c", code, location, str(deletes)], check=False)
+        killed = PROCESSES.python("-c", code, location, deletes)
         assert killed.returncode == -signal.SIGKILL
         assert len(await store.erase(owner="ann")) == 7 - deletes
         assert (ids(await store.list()), files_holding(tmp_path, SECRET)) == ("bob", [])

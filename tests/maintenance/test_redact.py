@@ -2,8 +2,6 @@
 
 import base64
 import json
-import subprocess
-import sys
 
 import msgspec
 import pytest
@@ -26,6 +24,7 @@ from agentstate import (
 )
 from agentstate.context.transcript import shorten
 from agentstate.search.options import session_key
+from tests.forks import PROCESSES
 from tests.maintenance.test_erasure import SECRET, files_holding
 
 pytestmark = pytest.mark.anyio
@@ -167,9 +166,7 @@ async def test_the_next_one_finishes_a_killed_one(any_location, tmp_path):
     async with connect(any_location) as store:
         await store.append("s", [Message.user(SECRET)])
         await store.search(SECRET)
-        assert (
-            subprocess.run([sys.executable, "-c", KILLED, any_location, SECRET], check=False).returncode == -9
-        )
+        assert PROCESSES.python("-c", KILLED, any_location, SECRET).returncode == -9
         assert await store.redact(Redactor(patterns=[SECRET])) == []
         assert await (await store._attached()).index.progress(None) == {}
         assert files_holding(tmp_path, SECRET) == []

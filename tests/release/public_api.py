@@ -6,6 +6,7 @@
 import ast
 import contextlib
 import enum
+import functools
 import importlib
 import inspect
 import re
@@ -59,12 +60,18 @@ def members(cls):
             yield name, getattr(cls, name), owner
 
 
+@functools.cache
+def _nodes(cls):
+    """Finding the source of a class parses its whole module."""
+    return [*ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls))))]
+
+
 def attributes(cls):
     """The public fields and constants of a class, and whatever its methods set on an instance."""
     names = set()
     for base in filter(is_ours, cls.__mro__):
         names |= {*vars(base), *inspect.get_annotations(base)}
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
+        for node in _nodes(base):
             is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if is_set and getattr(node.value, "id", None) == "self":
                 names.add(node.attr)
@@ -200,7 +207,7 @@ def _attribute_type(cls, name):
     for base in filter(is_ours, cls.__mro__):
         if (declared := inspect.get_annotations(base)).get(name, typing.ClassVar) is not typing.ClassVar:
             return declared[name]
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
+        for node in _nodes(base):
             if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == f"self.{name}":
                 return ast.unparse(node.annotation)
     if hasattr(cls, name) and not inspect.isdatadescriptor(getattr(cls, name)):

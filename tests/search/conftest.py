@@ -1,9 +1,5 @@
 """Stores that are searched with each engine. A new kind of store joins by a line in `STORES` and in `PAIRS`."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from agentstate import (
@@ -15,6 +11,7 @@ from agentstate import (
     WhooshIndex,
     connect,
 )
+from tests.forks import PROCESSES
 from tests.log.outside_stores import MinimalAsyncStore, OldDictStore, PlainSqliteStore
 
 ENGINES = {"whoosh": WhooshIndex, "tantivy": TantivyIndex}
@@ -87,16 +84,9 @@ async def places(store, query, **options):
     return sorted(((hit.session_id, hit.position) for hit in hits), key=repr)
 
 
-def start(code, *arguments):
-    """Another process, in which `store` is the synchronous store at the first argument."""
+def output(code, *arguments):
+    """What another process prints, in which `store` is the synchronous store at the first argument."""
     head = (
         "import sys; from agentstate import *; store = SyncSessionStore(connect(sys.argv[1], fsync=False))\n"
     )
-    command = [sys.executable, "-c", head + code, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
-
-
-def output(process):
-    text, _ = process.communicate(timeout=120)
-    assert process.returncode == 0
-    return text.strip()
+    return PROCESSES.python("-c", head + code, *arguments, check=True).stdout.strip()

@@ -17,6 +17,7 @@ from agentstate.search import words
 from agentstate.search.file_index import TantivyIndex, WhooshIndex, erase_indexes
 from agentstate.search.index import TITLE, Document, Filters, Progress, Update
 from agentstate.search.words import parse
+from tests.forks import PROCESSES
 
 pytestmark = pytest.mark.anyio
 
@@ -58,10 +59,18 @@ def files(root):
     return sorted(path for path in root.glob("*/*") if path.stat().st_size)
 
 
+PRELUDE = "import asyncio, os, sys\nfrom tests.search.test_index_files import *\n"
+
+
 def script(code, *arguments):
-    prelude = "import asyncio, os, sys\nfrom tests.search.test_index_files import *\n"
-    command = [sys.executable, "-c", prelude + code, *map(str, arguments)]
+    command = [sys.executable, "-c", PRELUDE + code, *map(str, arguments)]
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+
+
+def output(code, *arguments):
+    return PROCESSES.python(
+        "-c", PRELUDE + code, *arguments, cwd=Path(__file__).parents[2], check=True
+    ).stdout
 
 
 async def test_the_engines_agree():
@@ -134,7 +143,7 @@ async def main(index):
         print(len(await find(index, "apple")))
 asyncio.run(main({engine.__name__}(sys.argv[1])))
 """
-    assert script(code, root).communicate()[0] == "1\n"
+    assert output(code, root) == "1\n"
 
 
 @pytest.mark.parametrize(
@@ -299,7 +308,7 @@ if not os.fork():
 os.wait()
 print(len(asyncio.run(find(index, "apple"))))
 """
-    assert script(code, root).communicate()[0] == "2\n"
+    assert output(code, root) == "2\n"
 
 
 def test_importing_loads_no_engine():
@@ -329,6 +338,5 @@ async def main(index, key):
         assert len(await find(index, key)) == turn + 1
 asyncio.run(main({engine.__name__}(sys.argv[1]), sys.argv[2]))
 """
-    with script(code, root, A) as one, script(code, root, B) as two:
-        assert (one.wait(), two.wait()) == (0, 0)
+    await asyncio.gather(*(asyncio.to_thread(output, code, root, key) for key in (A, B)))
     assert len(await find(engine(root), "apple fruit")) == 22

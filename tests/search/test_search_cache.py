@@ -24,7 +24,7 @@ from agentstate import (
 from agentstate.log import builtin
 from agentstate.search import searcher
 from tests.log.outside_stores import OldDictStore
-from tests.search.conftest import new_index, output, places, say, start
+from tests.search.conftest import new_index, output, places, say
 
 pytestmark = pytest.mark.anyio
 
@@ -89,7 +89,7 @@ store.save("b", store.load("b").meta, [Message.user("grape")])
 store.update("c", title="apple")
 store.delete("d")
 store.append("e", [Message.user("apple")])"""
-        output(start(code, location))
+        output(code, location)
         expected = [("a", 0), ("a", 1), ("c", 0), ("c", None), ("e", 0)]
         assert await places(store, "apple") == expected
     indexed.clear()
@@ -107,8 +107,8 @@ for n in range(5):
     store.append(sys.argv[2], [Message.user(sys.argv[2])])
     assert len(store.search(sys.argv[2])) == n + 1
 print(len(store.search("apple")))"""
-        processes = [start(code, store.path, word) for word in ("grape", "melon")]
-        assert [output(process) for process in processes] == ["40", "40"]
+        outputs = [asyncio.to_thread(output, code, store.path, word) for word in ("grape", "melon")]
+        assert await asyncio.gather(*outputs) == ["40", "40"]
         assert len(await store.search("apple grape melon")) == 50
 
 
@@ -239,7 +239,7 @@ print([hit.position for hit in store.search("apple grape")])"""
             await say(store, "s", "grape grape")
         for path in [Path(folder), *Path(folder).rglob("*")]:
             path.chmod(0o555 if path.is_dir() else 0o444)
-        assert output(start(code, Path(folder, name), tmp_path / name)) == "[1, 0]"
+        assert output(code, Path(folder, name), tmp_path / name) == "[1, 0]"
 
 
 async def test_closing_a_store_closes_its_index(any_store):
