@@ -113,19 +113,11 @@ PROCESSES = Forks(*_OWN, "tests.durability.programs", "tests.runs.agent", "tests
 # A second server, since a fork takes longer the more has been imported.
 FRAMEWORKS = Forks(
     *_OWN,
-    "tests.integrations.drivers.adk",
-    "tests.integrations.drivers.langgraph",
-    "tests.integrations.drivers.openai_agents",
-    "tests.integrations.drivers.pydantic_ai",
+    "tests.integrations.warm_up",
     "tests.integrations.drivers.strands",
     "tests.integrations.test_guarantees",
     "agentstate.integrations.anthropic",
     "langgraph.checkpoint.sqlite",
-    # What the frameworks import at their first run.
-    "genai_prices.data",
-    "google.adk.agents._agent_router",
-    "google.adk.flows.llm_flows.auto_flow",
-    "google.adk.workflow._workflow",
     "openai.resources.chat",
     "strands._context_manager.context_manager",
 )

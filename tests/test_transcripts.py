@@ -72,6 +72,7 @@ async def test_awkward_transcripts(any_location):
     await assert_round_trip(any_location, {format: (format, items) for format, items in OWN.items()})
 
 
+@pytest.mark.spread("any_location")
 async def test_tau_bench_runs(any_location, shared_data):
     runs = json.loads((shared_data / "data" / "tau-bench" / "airline.json").read_bytes())
     transcripts = {f"{run['task_id']}/{run['trial']}": ("openai_chat", run["traj"]) for run in runs}

@@ -20,7 +20,7 @@ from agentstate import (
 from agentstate.formats import starweaver
 from tests.forks import PROCESSES
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 FULL = ResumableExportOptions.full()
 
 

@@ -14,6 +14,7 @@ from agentstate.records.json_text import dumps
 from agentstate.records.parts import Image, Thinking, ToolCall
 from benchmarks.coding import coding_session
 from benchmarks.retention import recorded, repeated
+from tests.spread import LONG
 
 pytestmark = pytest.mark.anyio
 TASK = "Fix the invoice export."
@@ -156,7 +157,7 @@ def random_turn(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(12 if LONG else 4))
 async def test_any_log_compacted_repeatedly_stays_valid_pinned_and_within_budget(seed):
     rng = random.Random(seed)
     pinned = work("pin", "The pinned result. " * 20)
@@ -195,6 +196,7 @@ def test_a_coding_session_keeps_what_its_calls_go_back_to():
 
 def test_recorded_runs_keep_the_values_that_their_calls_use(shared_data):
     runs = json.loads((shared_data / "data/tau-bench/airline.json").read_bytes())
+    runs = runs if LONG else runs[::4]
     kept = recorded([openai_chat.decode(run["traj"]) for run in runs], lambda text: len(text) // 4)
     assert kept["compactor"] >= 0.95 * kept["values"] > kept["masking"]
     assert kept["compactor records"] >= 0.9 * kept["records"] > kept["masking records"]

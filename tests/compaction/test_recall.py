@@ -16,7 +16,7 @@ from agentstate.context.transcript import render
 from agentstate.records.parts import ToolCall
 from tests.stand_in import Reply, StandIn
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 
 MORE = re.compile(r"\n\n\[There is more: call recall with start=(\d+), end=(\d+), offset=(\d+)\.\]$")
 

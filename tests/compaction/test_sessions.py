@@ -21,7 +21,7 @@ from agentstate import (
 from agentstate.formats import anthropic
 from tests.context.validators import check_all
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 
 
 def chat(count, start=0):

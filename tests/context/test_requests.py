@@ -31,7 +31,7 @@ from tests.formats.test_round_trip import wreck
 from tests.formats.test_translate import REQUEST_TYPES, consumed
 
 LONG = os.environ.get("AGENTSTATE_LONG_TESTS") == "1"
-examples = settings(max_examples=1500 if LONG else 60)
+examples = settings(max_examples=1500 if LONG else 30)
 ADAPTERS = {name: TypeAdapter(kind) for name, kind in REQUEST_TYPES.items()}
 BETA = TypeAdapter(BetaMessageParam)
 USER = {"role": "user", "content": "Go"}

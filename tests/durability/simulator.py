@@ -28,7 +28,7 @@ class Disk:
     def __init__(self, root, without=None):
         self.root = root
         self.without = without  # The (file, line) of a sync call that is to do nothing.
-        self.on_step = lambda: None
+        self.on_step = self.now  # What takes its place must call `now` too.
         self.fault = self.struck = None
         self.steps_to_fault = 0
         self._versions = {}  # For each inode, what it has held since its last sync: bytes, or names.
@@ -41,7 +41,8 @@ class Disk:
         if folder:
             now = {name: self._look(f"{path}/{name}", start) for name in sorted(os.listdir(path))}
         else:
-            now = Path(path).read_bytes()
+            with open(path, "rb", buffering=0) as file:
+                now = file.read()
         if inode not in self._versions:
             self._pins.append(_open(path, os.O_RDONLY))
             self._versions[inode] = (now if start else type(now)(),)
@@ -83,7 +84,6 @@ class Disk:
                 self.now()
                 raise self.fault
             result = self._sync(target) if name in _SYNCS else real(target, *args, **options)
-            self.now()
             self.on_step()
             return result
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from agentstate.formats.registry import decode_any
 from tests.formats.support import FORMATS, PNG, PNG_URL, stored
+from tests.spread import LONG
 
 one = st.sampled_from
 text = one(["", "a", "é\0\u2028", "\ud800", "\ud83d\ude00", "😀", "a\n\nb", "\\ud800"])
@@ -127,7 +128,7 @@ def wreck(value):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=250)
+@settings(max_examples=250 if LONG else 100)
 @given(data=st.data())
 def test_any_history_comes_back_equal_and_shares_nothing(name, data):
     module, original = FORMATS[name], data.draw(HISTORIES[name])

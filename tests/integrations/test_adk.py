@@ -25,7 +25,7 @@ from agentstate.formats import anthropic
 from agentstate.integrations.adk import AgentStateMemoryService, AgentStateSessionService, register_services
 from tests.integrations.drivers.adk import SESSION, Scripted, runner_on, turn
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 ANN = {"app_name": "shop", "user_id": "ann", "session_id": "s"}
 
 

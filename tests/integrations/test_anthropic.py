@@ -16,7 +16,7 @@ from anthropic.tools.memory import BetaLocalFilesystemMemoryTool
 from agentstate import InvalidValue, Message, SyncSessionStore, ToolCall, connect
 from agentstate.integrations.anthropic import AgentStateMemoryTool, SyncAgentStateMemoryTool
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 NOTES = "/memories/notes"
 CREATE = {"command": "create", "path": NOTES, "file_text": "Likes tea\n"}
 INSERT = {"command": "insert", "path": NOTES, "insert_line": 0, "insert_text": "top"}

@@ -19,7 +19,7 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 from agentstate.integrations.openai_agents import AgentStateSession, idempotency_key, recorded
 
 set_tracing_disabled(True)
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 DONE = [assistant_message("Done.")]
 SUMMARY = {"role": "user", "content": "A summary"}
 HISTORY = [{"role": role, "content": f"{role} {n}"} for n in range(5) for role in ("user", "assistant")]

@@ -41,7 +41,7 @@ from agentstate.integrations.pydantic_ai import (
 from tests.integrations import pydantic_ai_shop
 from tests.integrations.pydantic_ai_shop import shop, turn
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 
 
 class Effects(list):

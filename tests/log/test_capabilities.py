@@ -38,6 +38,7 @@ ADAPTERS = FORWARDING | {
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("holder", ["wrapped", "direct"])
+@pytest.mark.spread("any_location")
 async def test_a_live_run_is_live_from_either_side(any_location, adapter, holder):
     async with connect(any_location) as direct, connect(any_location) as inner:
         stores = [ADAPTERS[adapter](inner), direct]
@@ -54,6 +55,7 @@ async def test_a_live_run_is_live_from_either_side(any_location, adapter, holder
 
 
 @pytest.mark.parametrize("adapter", ["factory", "five"])
+@pytest.mark.spread("location")
 async def test_a_direct_store_resumes_after_a_wrapped_holder_is_killed(location, adapter):
     code = f"""
 import asyncio, os, agentstate

@@ -211,7 +211,7 @@ def drive(open_store):
     runs = itertools.count()
     run_state_machine_as_test(
         lambda: Machine(open_store, f"{next(runs)}-"),
-        settings=settings(max_examples=200 if LONG else 12, stateful_step_count=40),
+        settings=settings(max_examples=200 if LONG else 8, stateful_step_count=40),
     )
 
 

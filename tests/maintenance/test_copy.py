@@ -62,6 +62,7 @@ async def test_a_copy_is_exact_and_follows_its_source(store, target):
     assert await target.session("s").load_state() == 1
 
 
+@pytest.mark.spread("target")
 async def test_a_paused_run_goes_on_in_the_copy(store, target):
     call = ToolCall("c", "refund", {})
     with pytest.raises(RunPaused):
@@ -77,6 +78,7 @@ async def test_a_paused_run_goes_on_in_the_copy(store, target):
 
 @pytest.mark.parametrize("there", ["append", "title", "recreate"])
 @pytest.mark.parametrize("here", ["nothing", "append", "rewrite"])
+@pytest.mark.spread("target")
 async def test_work_in_the_target_is_kept_unless_overwritten(target, there, here):
     source = connect("memory://")
     await say(source, "one")

@@ -33,6 +33,7 @@ def ids(metas):
         ({"keep": 5, "older_than": timedelta(days=1)}, "d5"),
     ],
 )
+@pytest.mark.spread("store_location")
 async def test_a_dry_run_names_what_the_real_one_deletes(store, conditions, due):
     await fill(store)
     everything = await store.list()
@@ -52,6 +53,7 @@ async def test_a_dry_run_names_what_the_real_one_deletes(store, conditions, due)
         {"older_than": timedelta(-1)},
     ],
 )
+@pytest.mark.spread("store_location")
 async def test_unclear_conditions_delete_nothing(store, conditions):
     await fill(store)
     with pytest.raises(InvalidValue):

@@ -22,7 +22,7 @@ from tests.log.outside_stores import MinimalAsyncStore, PlainSqliteStore
 from tests.runs.scripted import Crash, ask, calls, texts
 from tests.runs.service import Agent, Gate, until, working
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.spread("store_location")]
 
 
 async def test_sessions_are_taken_up_oldest_first(store):

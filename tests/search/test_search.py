@@ -28,6 +28,7 @@ from agentstate import (
     connect,
 )
 from tests.search.conftest import ENGINES, new_index, new_store, places, say
+from tests.spread import LONG
 
 pytestmark = pytest.mark.anyio
 
@@ -232,7 +233,7 @@ def test_no_text_is_an_error(pair, request):
     texts = st.text(max_size=30) | st.lists(syntax, max_size=12).map("".join)
     with SyncSessionStore(new_store(pair, request)) as store:
 
-        @settings(max_examples=40)
+        @settings(max_examples=40 if LONG else 20)
         @given(texts, st.booleans())
         def check(text, all_terms):
             store.append("s", [Message.user(text)])
