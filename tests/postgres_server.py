@@ -1,6 +1,8 @@
 """A throwaway PostgreSQL server on loopback, run by a user other than root."""
 
+import atexit
 import contextlib
+import functools
 import glob
 import os
 import shutil
@@ -39,6 +41,17 @@ def own_folder():
         yield Path(folder)
 
 
+@functools.cache
+def _empty_cluster():
+    """Made once, since a copy takes a fraction of the time of initdb."""
+    atexit.register((stack := contextlib.ExitStack()).close)
+    data = stack.enter_context(own_folder()) / "data"
+    options = ["-U", "agent", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]
+    command = [program("initdb"), "-D", data, *options]
+    subprocess.run(command, user=USER, cwd=data.parent, check=True, capture_output=True)
+    return data
+
+
 class Server:
     def __init__(self, folder, *settings):
         self.folder, self.data, self.port = folder, folder / "data", free_port()
@@ -49,20 +62,7 @@ class Server:
             "max_connections=200",
             *settings,
         ]
-        command = [
-            program("initdb"),
-            "-D",
-            self.data,
-            "-U",
-            "agent",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--locale=C",
-            "--no-sync",
-        ]
-        subprocess.run(command, user=USER, cwd=folder, check=True, capture_output=True)
+        subprocess.run(["cp", "-Rp", _empty_cluster(), self.data], user=USER, cwd=folder, check=True)
 
     def start(self):
         command = [

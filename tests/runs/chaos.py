@@ -59,6 +59,7 @@ class World:
     def __init__(self, path):
         self.path, self._read = path, 0
         self.effects, self.given, self.faults = defaultdict(list), {}, []
+        self.has_subagent = False
 
     def record(self, kind, **fields):
         file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -76,6 +77,7 @@ class World:
                 self.effects[record["order"]].append(record)
             elif record["kind"] == "request":
                 self.given[record["reply"]] = record["tags"]
+                self.has_subagent |= any(tag.startswith("<task") for tag in record["tags"])
             else:
                 self.faults.append((record["session"], record["text"]))
 
@@ -283,10 +285,9 @@ class Chaos:
 
     def goes_on(self):
         """A short test goes on, within reason, until the dice have brought each of the rarer acts."""
-        has_all = all(
-            self.counts[name] for name in ("cancels", "interrupts", "repeated_sends", "edits", "answers")
-        )
-        return self.counts["turns"] < self.turns * (1 if has_all else 4) or self.counts["kills"] < self.kills
+        acts = ("cancels", "interrupts", "repeated_sends", "edits", "answers")
+        has_all = self.world.effects and self.world.has_subagent and all(self.counts[name] for name in acts)
+        return self.counts["turns"] < self.turns * (1 if has_all else 8) or self.counts["kills"] < self.kills
 
     async def customer(self, number):
         dice = self.dice(f"customer {number}")
