@@ -22,6 +22,10 @@ from agentstate.records.pause import ModelSnapshot, ToolCallRecord
 from agentstate.records.runs import RunMark, StreamChunk, ToolStep
 from agentstate.runs.journal import Journal
 
+# The metadata in which an imported session says where it is from.
+FILE, FORMAT, TITLE = "imported_from", "imported_format", "imported_title"
+DIGEST, KEY, COUNT = "imported_digest", "imported_key", "imported_entries"
+
 _TITLE_LENGTH = 60
 _START = re.compile(r"[\s\ufeff]*(\[\s*)?(?=\{)")
 

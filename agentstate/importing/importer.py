@@ -3,25 +3,22 @@
 import inspect
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 import anyio.to_thread
 import msgspec
 
-from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict, SessionNotFound
+from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict
 from agentstate.formats._fields import has_methods
 from agentstate.importing.files import candidates, path_problem
-from agentstate.importing.found import Found, Reading, as_title
+from agentstate.importing.found import COUNT, DIGEST, FILE, FORMAT, KEY, TITLE, Found, Reading, as_title
 from agentstate.importing.readers import NATIVE, read_source
-from agentstate.importing.redactions import redacted_like, redacted_title
-from agentstate.importing.updates import gained
-from agentstate.log import views
+from agentstate.importing.updates import Imported, Update
 from agentstate.log.base import Capabilities
 from agentstate.log.checks import OnProgress, callbacks
-from agentstate.log.redactor import REDACTED
+from agentstate.maintenance.redact import without_secrets
 from agentstate.memory.items import restore
 from agentstate.records.base import brief
 from agentstate.records.entries import Message, SessionEntry
@@ -31,9 +28,7 @@ from agentstate.stores import SessionStore
 
 _NAME_LENGTH = 40
 _DIGEST_LENGTH = 16
-_FILE, _TITLE, _DIGEST, _KEY, _COUNT = (
-    f"imported_{name}" for name in ("from", "title", "digest", "key", "entries")
-)
+_TITLE_PROMPTS = 10  # A title comes from one of the first.
 
 
 class ImportedSession(msgspec.Struct, frozen=True):
@@ -88,7 +83,7 @@ async def import_file(
     file = _path_text(path)
     if problem := path_problem(file):
         raise InvalidValue(problem)
-    importer = _Importer(store, await _listing(store), update)
+    importer = await _importer(store, update)
     return await importer.store(file, await importer.read(file))
 
 
@@ -115,7 +110,7 @@ async def import_paths(
     given = [_path_text(path) for path in several]
     own = getattr(store, "path", None)
     files = await anyio.to_thread.run_sync(lambda: [each for path in given for each in candidates(path, own)])
-    importer, results = _Importer(store, await _listing(store), update), dict[int, ImportResult]()
+    importer, results = await _importer(store, update), dict[int, ImportResult]()
     left, may_wait = [*enumerate(files)], True
     while left:
         for number, (file, skipped, error) in left:
@@ -142,144 +137,86 @@ def _path_text(path: object) -> str:
     return text
 
 
-async def _listing(store: SessionStore) -> list[SessionMeta]:
+async def _importer(store: SessionStore, update: bool) -> "_Importer":
     listing = store.list(on_error=lambda error: None) if has_methods(store, "list", "save") else None
     if not inspect.isawaitable(listing):  # A sync store has the methods too.
         raise InvalidValue(f"store must be a SessionStore, not {brief(store)}")
-    return await listing
+    metas = await listing
+    offered = await store.capabilities() if has_methods(store, "capabilities") else Capabilities()
+    return _Importer(store, offered, Imported(store, metas, offered.redactor), update)
 
 
 class _Importer:
-    """Stores conversations, knowing those that are there already by their digests and by their names.
+    """Stores each conversation once."""
 
-    A conversation's name outlasts its growth. It is its program's own id for it, or else its file and title.
-    """
-
-    def __init__(self, store: SessionStore, metas: list[SessionMeta], update: bool) -> None:
-        self._store, self._update = store, update
-        self._ids: dict[str, str] = {}
-        self._named: dict[object, list[str]] = defaultdict(list)  # The longest last.
-        # A fork inherits the metadata, but is not the import.
-        for meta in sorted(metas, key=lambda meta: (meta.parent_position is None, meta.entry_count)):
-            if _DIGEST in meta.metadata:
-                self._ids[str(meta.metadata[_DIGEST])] = meta.id
-                self._named[_name(meta)] += [meta.id] if meta.parent_position is None else []
-
-    async def _offered(self) -> Capabilities:
-        return (
-            await self._store.capabilities() if has_methods(self._store, "capabilities") else Capabilities()
-        )
+    def __init__(self, store: SessionStore, offered: Capabilities, imported: Imported, update: bool) -> None:
+        self._store, self._offered, self._imported, self._update = store, offered, imported, update
 
     async def read(self, file: str) -> Reading:
-        return await anyio.to_thread.run_sync(read_source, Path(file), (await self._offered()).is_encrypted)
+        return await anyio.to_thread.run_sync(read_source, Path(file), self._offered.is_encrypted)
 
     def lacks_parent(self, reading: Reading) -> bool:
         return any(found.parent_key and not self._parent(found) for found in reading.sessions[:1])
 
     def _parent(self, found: Found) -> str | None:
-        return next(reversed(self._named.get(_key(found, found.parent_key), [])), None)
+        return self._imported.with_key(_key(found, found.parent_key))
 
     async def store(self, file: str, reading: Reading) -> ImportResult:
         source, seen, result = Path(file), Counter[str](), ImportResult([], [*reading.skipped], file)
+        known = self._imported.by_digest
         ids: dict[str, str] = {}  # What each of the source's own ids became.
         # A session that the file still holds as it is has not grown into another.
-        taken = {self._ids.get(found.digest[:_DIGEST_LENGTH]) for found in reading.sessions}
-        redactor = (await self._offered()).redactor
+        taken = {known.get(found.digest[:_DIGEST_LENGTH]) for found in reading.sessions}
         for found in reading.sessions:
             digest = found.digest[:_DIGEST_LENGTH]
             seen[digest] += 1  # A file may hold the same conversation more than once.
             digest += f"-{seen[digest]}" if seen[digest] > 1 else ""
-            meta = _meta_for(found, source, digest)
-            if redactor and found.format != NATIVE:
-                meta = await anyio.to_thread.run_sync(redacted_title, meta, found.entries, redactor)
+            meta = await self._meta(found, source, digest)
             meta.parent_id = self._parent(found) or (
                 meta.parent_id and ids.get(meta.parent_id, meta.parent_id)
             )
-            id, created, updated = self._ids.get(digest), False, False
-            if id is None and self._update and found.format != NATIVE:
-                earlier = [each for each in self._earlier(meta) if each not in taken]
-                for each in earlier:
-                    (meta, entries), added = await self._add_to(each, LoadedSession(meta, found.entries))
-                    found = found._replace(entries=entries)
-                    if added is not None:
-                        id, updated = each, added
-                        break
-                if id is None and earlier and found.key:
+            update = Update(LoadedSession(meta, found.entries), known.get(digest))
+            if self._update and found.format != NATIVE:
+                update = await self._imported.update(update.found, taken)
+                earlier = self._imported.with_key(_key(found, found.key))
+                if update.id is None and earlier and earlier not in taken:
                     result.skipped.append(
-                        f"{earlier[0]} is not updated, since its last turns are not the file's"
+                        f"{earlier} is not updated, since its last turns are not the file's"
                     )
+            id, created = update.id, False
             if id is None:
-                id, created = await _save(self._store, found, meta, source, digest)
-                self._named[_name(meta)].append(id)
-            self._ids[digest] = ids[meta.id] = id
+                found = found._replace(entries=update.found.entries)
+                id, created = await _save(self._store, found, update.found.meta, source, digest)
+                self._imported.add(id, update.found.meta)
+            known[digest] = ids[meta.id] = id
             taken.add(id)
             count = sum(isinstance(entry, Message) for entry in found.entries)
-            result.sessions.append(ImportedSession(id, found.format, count, created, updated))
+            result.sessions.append(ImportedSession(id, found.format, count, created, update.has_changed))
         return result
 
-    def _earlier(self, meta: SessionMeta) -> list[str]:
-        """The sessions that a conversation may have grown from, the likeliest first."""
-        file = meta.metadata[_FILE]
-        names = [_name(meta), (file, meta.title)]  # 0.1.0 kept no program's id.
-        names += [
-            (file, meta.title[:size] + REDACTED) for size in range(min(len(meta.title), _NAME_LENGTH) + 1)
-        ]
-        return [id for name in dict.fromkeys(names) for id in reversed(self._named.get(name, []))]
-
-    async def _add_to(self, id: str, found: LoadedSession) -> tuple[LoadedSession, bool | None]:
-        """A conversation without what a session has had redacted, and whether that session has gained from it.
-
-        That is None if the conversation is no state of the session's.
-        """
-        if own := (await self._offered()).redactor:
-            found = LoadedSession(found.meta, await anyio.to_thread.run_sync(own._apply, found.entries))
-        while True:
-            try:
-                stored = await self._store.load(id)
-                before, size = stored.meta.metadata, len(stored.entries) + len(found.entries)
-                found = await views.off_loop(size, partial(redacted_like, stored, found))
-                imported = count if isinstance(count := before.get(_COUNT), int) else 0
-                added = await views.off_loop(size, partial(gained, stored.entries, found.entries, imported))
-                if added:
-                    after = await self._store.append(id, added, stored.meta.sequence)
-                    origin = {key: found.meta.metadata.get(key) for key in (_TITLE, _DIGEST)}
-                    if key := found.meta.metadata.get(_KEY):
-                        origin |= {_KEY: key, _COUNT: after.entry_count}
-                    was_renamed = after.title != before.get(_TITLE)
-                    await self._store.update(
-                        id, title=msgspec.UNSET if was_renamed else found.meta.title, metadata=origin
-                    )
-            except SequenceConflict:
-                continue  # Another import was first.
-            except SessionNotFound:
-                return found, None
-            return found, None if added is None else bool(added)
+    async def _meta(self, found: Found, source: Path, digest: str) -> SessionMeta:
+        meta = found.meta or SessionMeta("")
+        if found.format == NATIVE:  # It comes back as it was.
+            return msgspec.structs.replace(meta, sequence=0)
+        prompts = [each for each in found.entries if isinstance(each, Message) and each.role == "user"]
+        title = meta.title or as_title(next(filter(None, (each.text for each in prompts)), ""))
+        origin = {
+            FILE: source.name,
+            FORMAT: found.format,
+            TITLE: title,
+            DIGEST: digest,
+            COUNT: len(found.entries),
+        }
+        origin |= {KEY: _key(found, found.key)} if found.key else {}
+        meta = msgspec.structs.replace(meta, title=title, metadata=meta.metadata | origin, sequence=0)
+        if redactor := self._offered.redactor:  # By itself, it would miss a secret that the title cuts short.
+            start = LoadedSession(meta, [Message.user(each.text) for each in prompts[:_TITLE_PROMPTS]])
+            meta, _ = await anyio.to_thread.run_sync(without_secrets, start, redactor)
+        return meta
 
 
 def _key(found: Found, key: str | None) -> str | None:
     return key and f"{found.format}:{key}"
-
-
-def _name(meta: SessionMeta) -> object:
-    """A title that was redacted is known by its start."""
-    start, mark, _ = (title := str(meta.metadata.get(_TITLE, meta.title))).partition(REDACTED)
-    key = meta.metadata.get(_KEY)
-    return (
-        str(key) if key else (str(meta.metadata.get(_FILE)), start[:_NAME_LENGTH] + mark if mark else title)
-    )
-
-
-def _meta_for(found: Found, source: Path, digest: str) -> SessionMeta:
-    meta = found.meta or SessionMeta("")
-    if found.format == NATIVE:  # It comes back as it was.
-        return msgspec.structs.replace(meta, sequence=0)
-    origin: dict[str, object] = {_FILE: source.name, "imported_format": found.format, _DIGEST: digest}
-    origin |= {_KEY: _key(found, found.key), _COUNT: len(found.entries)} if found.key else {}
-    said = (each.text for each in found.entries if isinstance(each, Message) and each.role == "user")
-    title = meta.title or as_title(next(filter(None, said), ""))
-    return msgspec.structs.replace(
-        meta, title=title, metadata=meta.metadata | origin | {_TITLE: title}, sequence=0
-    )
 
 
 async def _save(
@@ -299,7 +236,7 @@ async def _save(
         is_same = stored.meta.created_at == meta.created_at and (
             stored.meta.updated_at == meta.updated_at or was_marked
         )
-        if is_same if found.format == NATIVE else stored.meta.metadata.get(_DIGEST) == digest:
+        if is_same if found.format == NATIVE else stored.meta.metadata.get(DIGEST) == digest:
             return meta.id, False
     name = re.sub(r"[^\w-]+", "_", (meta.id or source.stem).lower()).strip("_-")[:_NAME_LENGTH] or "import"
     id = f"{name}-{digest}"

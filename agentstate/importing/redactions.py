@@ -1,64 +1,71 @@
-"""Keeps an import from storing a secret that the store has taken out."""
+"""Keeps an update from bringing back a secret. None is stored, but the file has it where the session has its mark."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from agentstate.formats import claude_code
+from agentstate.importing.matching import indexes, paired, said
 from agentstate.log.redactor import REDACTED, Redactor
 from agentstate.maintenance.redact import without_secrets
-from agentstate.records.entries import Message, Rewind, SessionEntry
-from agentstate.records.json_text import dumps
-from agentstate.records.meta import LoadedSession, SessionMeta
-
-_PROMPTS = 10  # A title comes from one of the first.
+from agentstate.records.entries import Compaction, Message, SessionEntry
+from agentstate.records.meta import LoadedSession
+from agentstate.records.parts import Thinking
 
 
-def redacted_like(stored: LoadedSession, found: LoadedSession) -> LoadedSession:
-    """A file's conversation without its session's secrets, which it has where the session has their marks."""
-    marked = {entry.position for entry in stored.entries if REDACTED.encode() in dumps(entry)}
-    secrets = {*_hidden(stored.meta.metadata, found.meta.metadata)}
-    for entry, source in _counterparts(stored.entries, found.entries) if marked else ():
-        if entry.position in marked:
-            secrets.update(_hidden(msgspec.to_builtins(entry), msgspec.to_builtins(source)))
+def redacted_like(stored: LoadedSession, found: LoadedSession, *, is_known: bool) -> LoadedSession:
+    """A conversation without a session's secrets. Unless it `is_known` to be that one, it may only begin alike."""
+    ours, theirs = stored.entries, found.entries
+    places = paired(ours, theirs, _says_the_same, _fits, *([_is_as_old] if is_known else []))
+    pairs = [(ours[place], theirs[at]) for at, place in places.items()]
+    if is_known or indexes(ours, Message) <= {*places.values()}:
+        pairs += _other_pairs(ours, theirs)
+        secrets = {*_hidden(stored.meta.metadata, found.meta.metadata)}
+    else:
+        while pairs and said(pairs[-1][0])[1] == [REDACTED] and pairs[-1][0] is not ours[-1]:
+            pairs.pop()  # A mark alone fits any message.
+        secrets = set()
+    secrets.update(secret for pair in pairs for secret in _hidden(*map(_all_of, pair)))
     # What the session still shows was no secret, but a wrong guess at where one ends.
-    shown = "\n".join(entry.text for entry in stored.entries if isinstance(entry, Message))
-    secrets = {each for each in secrets if each not in shown and each not in REDACTED}
+    shown = "\n".join(entry.text for entry in ours if isinstance(entry, Message)) if secrets else ""
+    secrets = {each for each in secrets if each not in shown}
     return without_secrets(found, Redactor(secrets, common=False)) if secrets else found
 
 
-def redacted_title(meta: SessionMeta, entries: list[SessionEntry], redactor: Redactor) -> SessionMeta:
-    """A store's redactor would not know a secret that a title ends in the middle of."""
-    prompts = [each for each in entries if isinstance(each, Message) and each.role == "user"]
-    return without_secrets(
-        LoadedSession(meta, [Message.user(each.text) for each in prompts[:_PROMPTS]]), redactor
-    ).meta
+def _says_the_same(stored: SessionEntry, found: SessionEntry) -> bool:
+    return said(stored) == said(found)
 
 
-def _counterparts(
+def _fits(stored: SessionEntry, found: SessionEntry) -> bool:
+    secrets = {*_hidden(ours := said(stored), theirs := said(found))}
+    return bool(secrets) and Redactor(secrets, common=False)._apply(theirs) == ours
+
+
+def _is_as_old(stored: SessionEntry, found: SessionEntry) -> bool:
+    """A reply that has grown keeps its time."""
+    return (type(stored), stored.timestamp) == (type(found), found.timestamp)
+
+
+def _other_pairs(
     stored: list[SessionEntry], found: list[SessionEntry]
 ) -> Iterator[tuple[SessionEntry, SessionEntry]]:
-    """Entries are paired by their times, or else by their places."""
-    sources: dict[object, list[SessionEntry]] = defaultdict(list)
-    for source, place in zip(found, _places(found), strict=True):
-        sources[type(source), source.timestamp].append(source)
-        sources[place].append(source)
-    for entry, place in zip(stored, _places(stored), strict=True):
-        yield from ((entry, source) for source in sources[type(entry), entry.timestamp] or sources[place])
+    """The entries that are no part of the history, by their lines' ids or else in their order."""
+    kinds: dict[object, tuple[list[SessionEntry], list[SessionEntry]]] = defaultdict(lambda: ([], []))
+    for side, log in enumerate((stored, found)):
+        for entry in log:
+            if not isinstance(entry, Message | Compaction):
+                kinds[type(entry), entry._subtype(), claude_code.line_id(entry)][side].append(entry)
+    for ours, theirs in kinds.values():
+        yield from zip(ours, theirs, strict=False)
 
 
-def _places(log: list[SessionEntry]) -> Iterator[tuple[object, object]]:
-    """For a message, how many come before it on its branch. For any other entry, how many of its kind."""
-    depths, counts = [0], Counter[object]()
-    for at, entry in enumerate(log):
-        counts[kind := (type(entry), entry._subtype())] += 1
-        yield kind, depths[-1] if isinstance(entry, Message) else counts[kind]
-        depths.append(
-            depths[min(entry.to, at)]
-            if isinstance(entry, Rewind)
-            else depths[-1] + isinstance(entry, Message)
-        )
+def _all_of(entry: SessionEntry) -> object:
+    if not isinstance(entry, Message):
+        return msgspec.to_builtins(entry)
+    thoughts = [part.text for part in entry.parts if isinstance(part, Thinking) and not part.signature]
+    return [said(entry), thoughts, entry.extra, entry.metadata]
 
 
 def _hidden(stored: Any, source: Any) -> Iterator[str]:
@@ -67,22 +74,13 @@ def _hidden(stored: Any, source: Any) -> Iterator[str]:
         lost = (key for key in source if key not in stored)
         for key, value in stored.items():
             name = next(lost, key) if REDACTED in key and key not in source else key
-            yield from _hidden([key, value], [name, source.get(name)])
+            yield from _hidden(key, name)
+            yield from _hidden(value, source.get(name))
     elif isinstance(stored, list) and isinstance(source, list):
-        # Signed reasoning that held a secret was dropped whole.
-        kept = source if any(map(_is_signed, stored)) else [each for each in source if not _is_signed(each)]
-        for pair in zip(stored, kept, strict=False):
+        for pair in zip(stored, source, strict=False):
             yield from _hidden(*pair)
-    elif isinstance(stored, str) and isinstance(
-        source, list
-    ):  # A text that has become the first of some parts.
-        yield from _hidden([{"text": stored}], source)
     elif isinstance(stored, str) and REDACTED in stored and isinstance(source, str | int | float):
-        yield from _between(stored.split(REDACTED), str(source))
-
-
-def _is_signed(part: Any) -> bool:
-    return isinstance(part, dict) and "signature" in part
+        yield from (each for each in _between(stored.split(REDACTED), str(source)) if each not in REDACTED)
 
 
 def _between(pieces: list[str], text: str) -> list[str]:

@@ -1,164 +1,140 @@
-"""What to append to an imported session, so that it holds a conversation that has grown since.
+"""Finds the session that an earlier import made of a conversation, and brings it up to date."""
 
-A log with rewinds is a tree of messages. The file's tree is merged into the session's: what the session lacks is
-appended under its parent, after a `Rewind` wherever that parent is not the last live message.
-"""
-
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container
+from functools import partial
+from itertools import takewhile
+from typing import NamedTuple
 
-from msgspec.structs import replace
+import anyio.to_thread
+import msgspec
 
-from agentstate.context.valid import is_reasoning
-from agentstate.formats import claude_code
-from agentstate.log.views import live_branch
-from agentstate.records.base import EPOCH
-from agentstate.records.entries import Compaction, Custom, Label, Message, Rewind, SessionEntry, State
+from agentstate.errors import SequenceConflict, SessionNotFound
+from agentstate.importing.found import COUNT, DIGEST, FILE, KEY, TITLE
+from agentstate.importing.matching import said
+from agentstate.importing.merging import gained
+from agentstate.importing.redactions import redacted_like
+from agentstate.log import views
+from agentstate.log.redactor import REDACTED, Redactor
+from agentstate.records.entries import Message, SessionEntry
 from agentstate.records.json_text import dumps
-from agentstate.records.runs import RunMark
+from agentstate.records.meta import LoadedSession, SessionMeta
+from agentstate.records.runs import closing_for_copy, open_mark
+from agentstate.stores import SessionStore
 
-_ROOT = -1
+_TITLE_START = 40
 
 
-def gained(stored: list[SessionEntry], found: list[SessionEntry], imported: int) -> list[SessionEntry] | None:
-    """The entries to append, or None if the session cannot take them. Nothing stored is changed or moved.
+class Update(NamedTuple):
+    """A conversation without its earlier sessions' secrets, the session that holds it, and whether that has changed."""
 
-    Where the source has changed its last turns, they are rewound. That is only done to the first `imported` entries,
-    and never for a source that is older than they are.
+    found: LoadedSession
+    id: str | None = None
+    has_changed: bool = False
+
+
+class Imported:
+    """The sessions of earlier imports, by their digests and by their names.
+
+    A conversation's name outlasts its growth. It is its program's own id for it, or else its file and title.
     """
-    if any(isinstance(entry, RunMark) for entry in stored + found) or not (places := _shared(stored, found)):
-        return None
-    shared, messages = {*places.values()}, _indexes(found, Message)
-    last = max(shared)
-    left = _indexes(stored, Message) - shared
-    later = [stored[at] for at in left if at > last]
-    was_rewound = any(isinstance(entry, Rewind) for entry in stored[max(imported, last + 1) :])
-    has_gone_on = was_rewound or any(at >= imported for at in left)
-    if messages <= places.keys() and (later or has_gone_on):
-        return []  # An older copy.
-    newest = max(found[at].timestamp for at in messages)
-    if has_gone_on or any(entry.timestamp > newest for entry in later):
-        return None
-    merged = _merged(stored, found, places)
-    return [*merged[len(stored) :], *_own_entries(stored, found, merged)]
+
+    def __init__(self, store: SessionStore, metas: list[SessionMeta], redactor: Redactor | None) -> None:
+        self.by_digest: dict[str, str] = {}
+        self._store, self._redactor = store, redactor
+        self._named: dict[object, list[str]] = defaultdict(list)  # The longest last.
+        self._titles = {meta.id: meta.metadata.get(TITLE) for meta in metas}
+        self._starts: dict[str, list[int]] = {}
+        # A fork inherits the metadata, but is not the import.
+        for meta in sorted(metas, key=lambda meta: (meta.parent_position is None, meta.entry_count)):
+            if DIGEST in meta.metadata:
+                self.by_digest[str(meta.metadata[DIGEST])] = meta.id
+                if meta.parent_position is None:
+                    self.add(meta.id, meta)
+
+    def add(self, id: str, meta: SessionMeta) -> None:
+        """Know a session by its name. A title that was redacted is known by its start."""
+        start, mark, _ = (title := str(meta.metadata.get(TITLE, meta.title))).partition(REDACTED)
+        name = str(meta.metadata.get(FILE)), start[:_TITLE_START] + mark if mark else title
+        self._named[str(key) if (key := meta.metadata.get(KEY)) else name].append(id)
+
+    def with_key(self, key: str | None) -> str | None:
+        """The session of the conversation that its program gives this id."""
+        return next(reversed(self._named.get(key, [])), None)
+
+    async def update(self, found: LoadedSession, taken: Container[str | None]) -> Update:
+        """Add a conversation to the session that it has grown from, if that is not `taken` by another."""
+        if same := self.by_digest.get(found.meta.metadata[DIGEST]):
+            if self._titles.get(same) in (None, found.meta.title):
+                return Update(found, same)
+            return (await self._add_to(same, found))._replace(id=same)
+        for id in await self._candidates(found, taken):
+            if (update := await self._add_to(id, found)).id:
+                return update
+            found = update.found
+        return Update(found)
+
+    async def _candidates(self, found: LoadedSession, taken: Container[str | None]) -> list[str]:
+        """The likeliest first. Many files may have one name and title, so each one's start is read only once."""
+        file, title = found.meta.metadata[FILE], found.meta.title
+        starts = (title[:size] + REDACTED for size in range(min(len(title), _TITLE_START) + 1))
+        names = [(file, each) for each in dict.fromkeys([title, *starts])]  # 0.1.0 kept no program's id.
+        ids = [id for id in reversed(self._named.get(found.meta.metadata.get(KEY), [])) if id not in taken]
+        named = [id for name in names for id in reversed(self._named.get(name, [])) if id not in taken]
+        ours = await views.off_loop(len(found.entries), partial(_start, found.entries)) if named else []
+        for id in named:
+            if id not in self._starts:
+                meta, entries = await views.load_or_empty(self._store, id)
+                self._starts[id] = await views.off_loop(
+                    len(entries), partial(_start, entries[: _count(meta) or 1])
+                )
+            if (theirs := self._starts[id])[: len(ours)] == ours[: len(theirs)]:
+                ids.append(id)
+        return ids
+
+    async def _add_to(self, id: str, found: LoadedSession) -> Update:
+        if self._redactor:
+            found = found._replace(
+                entries=await anyio.to_thread.run_sync(self._redactor._apply, found.entries)
+            )
+        while True:
+            try:
+                return await self._try(await self._store.load(id), found)
+            except SequenceConflict:
+                continue  # Another import was first.
+            except SessionNotFound:
+                return Update(found)
+
+    async def _try(self, stored: LoadedSession, found: LoadedSession) -> Update:
+        meta, size = stored.meta, len(stored.entries) + len(found.entries)
+        has_key = KEY in meta.metadata
+        found = await views.off_loop(size, partial(redacted_like, stored, found, is_known=has_key))
+        added = await views.off_loop(
+            size, partial(gained, stored.entries, found.entries, _count(meta), may_rewind=has_key)
+        )
+        if isinstance(added, str):
+            return Update(found, meta.id if added == "older" else None)
+        if open_mark(found.entries):  # Another pause takes a session of its own, and ends the one before.
+            if found.meta.metadata[DIGEST] != meta.metadata[DIGEST] and (
+                end := closing_for_copy(stored.entries)
+            ):
+                await self._store.append(meta.id, end, meta.sequence)
+            return Update(found)
+        count = (await self._store.append(meta.id, added, meta.sequence) if added else meta).entry_count
+        origin = {key: found.meta.metadata[key] for key in (TITLE, DIGEST, KEY) if key in found.meta.metadata}
+        title = found.meta.title if meta.title == meta.metadata.get(TITLE) else meta.title
+        if added or not origin.items() <= meta.metadata.items():
+            changed = title if title != meta.title else msgspec.UNSET
+            await self._store.update(meta.id, title=changed, metadata=origin | {COUNT: count})
+        return Update(found, meta.id, bool(added) or title != meta.title)
 
 
-def _indexes(log: list[SessionEntry], *types: type[SessionEntry]) -> set[int]:
-    return {at for at, entry in enumerate(log) if isinstance(entry, types)}
+def _count(meta: SessionMeta) -> int:
+    """How many of a session's first entries are known to come from its file."""
+    return count if isinstance(count := meta.metadata.get(COUNT), int) else 0
 
 
-def _tips(log: list[SessionEntry], nodes: Container[int]) -> list[int]:
-    """For each length that a log has had, the last of some entries that was live then."""
-    tips = [_ROOT]
-    for at, entry in enumerate(log):
-        tips.append(tips[min(entry.to, at)] if isinstance(entry, Rewind) else at if at in nodes else tips[-1])
-    return tips
-
-
-def _shared(stored: list[SessionEntry], found: list[SessionEntry]) -> dict[int, int]:
-    """Where the session has the file's messages and compactions, by their indexes in the file."""
-    stored_tips, found_tips = (_tips(log, _indexes(log, Message)) for log in (stored, found))
-    children: dict[int | None, list[int]] = defaultdict(list)
-    for at in sorted(_indexes(stored, Message, Compaction)):
-        children[stored_tips[at]].append(at)
-    places: dict[int, int] = {}
-    for at in sorted(_indexes(found, Message, Compaction)):
-        siblings = children[_ROOT if found_tips[at] == _ROOT else places.get(found_tips[at])]
-        same = [each for each in siblings if _is_same(stored[each], found[at])]
-        if same := same or [each for each in siblings if _holds(stored[each], found[at])]:
-            places[at] = same[0]
-            siblings.remove(same[0])
-    return places
-
-
-def _is_same(stored: SessionEntry, found: SessionEntry) -> bool:
-    if isinstance(stored, Message) and isinstance(found, Message):
-        return _said(stored) == _said(found) and bool(stored.usage or not found.usage)
-    if isinstance(stored, Compaction) and isinstance(found, Compaction):
-        return (stored.summary, len(stored.stubs)) == (found.summary, len(found.stubs))
-    return False
-
-
-def _said(message: Message) -> list[object]:
-    """Without the reasoning, which a redaction may have dropped."""
-    calls = [(call.name, call.arguments) for call in message.tool_calls]
-    return [message.role, message.text, calls, sum(not is_reasoning(part) for part in message.parts)]
-
-
-def _holds(stored: SessionEntry, found: SessionEntry) -> bool:
-    """Whether the file has only the start of a message, or a result that its program has cut since."""
-    if not (isinstance(stored, Message) and isinstance(found, Message)):
-        return False
-    if (stored.role, stored.timestamp) != (found.role, found.timestamp) or (found.usage and not stored.usage):
-        return False
-    if results := [each.call_id for each in found.tool_results]:
-        has_grown = found.text != stored.text and found.text.startswith(stored.text)
-        return results == [each.call_id for each in stored.tool_results] and not has_grown
-    calls, kept = ([call.id for call in each.tool_calls] for each in (found, stored))
-    return (
-        len(found.parts) <= len(stored.parts) and stored.text.startswith(found.text) and {*calls} <= {*kept}
-    )
-
-
-def _merged(
-    stored: list[SessionEntry], found: list[SessionEntry], shared: dict[int, int]
-) -> list[SessionEntry]:
-    """The log with what it lacks. A compaction that was made here is no node, so it stays unless it is rewound."""
-    log, places, nodes = [*stored], shared | {_ROOT: _ROOT}, sorted(_indexes(found, Message, Compaction))
-    parents, tip = _tips(found, {*nodes}), _tips(stored, _indexes(stored, Message) | {*shared.values()})[-1]
-    others = Counter(
-        _content(each) for each in stored if claude_code.line_id(each) or not isinstance(each, Message)
-    )
-
-    def go_to(parent: int) -> None:
-        if places[parent] != tip:
-            log.append(Rewind(places[parent] + 1))
-
-    def moved(index: int) -> int:
-        number = bisect_left(nodes, index)
-        return places.get(nodes[number], len(log)) if number < len(nodes) else len(log)
-
-    for at, entry in enumerate(found):
-        if at in places or isinstance(entry, Rewind):
-            continue
-        if isinstance(entry, Message | Compaction):
-            go_to(parents[at])
-            places[at] = tip = len(log)
-        elif others[content := _content(entry)]:
-            others[content] -= 1
-            continue
-        log.append(entry._moved(moved))
-    go_to(parents[-1])
-    return log
-
-
-def _content(entry: SessionEntry) -> object:
-    """What an entry that is no part of the history is known by. A message of Claude Code may become its line."""
-    return claude_code.line_id(entry) or dumps(replace(entry, timestamp=EPOCH, position=None))
-
-
-def _own_entries(
-    stored: list[SessionEntry], found: list[SessionEntry], merged: list[SessionEntry]
-) -> list[SessionEntry]:
-    """The labels, states and data that were added here, and that the merge has rewound."""
-    live, _ = live_branch([replace(entry, position=at) for at, entry in enumerate(merged)])
-    kinds, positions = (
-        {(type(entry), entry._subtype()) for entry in found},
-        {entry.position for entry in live},
-    )
-    renewed = {entry.timestamp: entry.position for entry in reversed(live) if isinstance(entry, Message)}
-
-    def moved(target: int) -> int:
-        """A label follows a reply that has grown."""
-        is_rewound = target not in positions and target < len(stored)
-        return (is_rewound and renewed.get(stored[target].timestamp)) or target
-
-    own = [
-        entry._moved(moved)
-        for entry in live_branch(stored)[0]
-        if isinstance(entry, Label | State | Custom)
-        and entry.position not in positions
-        and (type(entry), entry._subtype()) not in kinds
-    ]
-    return [entry for entry in own if not (isinstance(entry, Label) and entry in live)]
+def _start(entries: list[SessionEntry]) -> list[int]:
+    """A number for each message, up to the first that was redacted."""
+    texts = (dumps(said(entry)) for entry in entries if isinstance(entry, Message))
+    return [*map(hash, takewhile(lambda text: REDACTED.encode() not in text, texts))]

@@ -1,5 +1,6 @@
 """Importing a conversation again after it has grown."""
 
+import base64
 import json
 import random
 
@@ -8,7 +9,7 @@ import msgspec
 import pytest
 
 from agentstate import Compaction, Message, Redactor, connect
-from agentstate.importing import import_file
+from agentstate.importing import import_file, import_paths
 from tests.importing.test_claude_code import Transcript
 
 pytestmark = pytest.mark.anyio
@@ -220,3 +221,91 @@ async def test_the_totals_of_a_trajectory_that_goes_on_count_once(store, bring):
         await bring(run)
     usage = await store.usage()
     assert (len(await store.list()), usage.input_tokens, usage.cost) == (1, 20, 2)
+
+
+def vercel(*turns):
+    """Its messages all have the time of the chat. A turn is a text or a part."""
+    parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in turns]
+    messages = [{"role": each["role"], "parts": [each["content"]]} for each in chat(*parts)]
+    return {"id": "chat-0123456789", "createdAt": "2026-03-01T10:00:00Z", "messages": messages}
+
+
+async def test_a_message_that_was_all_secret_hides_no_other_text(store, bring):
+    await bring(vercel("Log in.", "Password?", "hunter2", "Done."))
+    await store.redact("hunter2")
+    await bring(vercel("Log in.", "Password?", "hunter2", "Done.", "Orders?", "Two."))
+    assert await said(store) == [["Log in.", "Password?", "[redacted]", "Done.", "Orders?", "Two."]]
+
+
+@pytest.mark.parametrize("other", [["Hi", "Yes?", "Paris", "Paris!"], ["Hi", "Password?", "Paris", "Paris!"]])
+async def test_a_conversation_that_only_begins_alike_is_not_redacted(store, bring, other):
+    await bring(chat("Hi", "Password?", "hunter2", "Done."))
+    await store.redact("hunter2")
+    await bring(chat(*other))
+    assert other in await said(store)
+
+
+async def test_a_secret_in_an_attached_file_stays_out(store, bring):
+    def attached(text):
+        url = f"data:text/plain;base64,{base64.b64encode(text.encode()).decode()}"
+        return {"type": "file", "mediaType": "text/plain", "url": url}
+
+    await bring(vercel(attached("The key is hunter2, for now.")))
+    await store.redact("hunter2")
+    [grown] = (await bring(vercel(attached("The key is hunter2, for now."), "So, hunter2."))).sessions
+    assert grown.updated and await said(store) == [["", "So, [redacted]."]]
+    assert len(await store.session(grown.id).entries()) == 2
+
+
+async def test_conversations_that_differ_in_an_image_stay_apart(store, bring):
+    for name in ("cat", "dog"):
+        await bring(chat([{"type": "image_url", "image_url": {"url": f"https://example.com/{name}.png"}}]))
+    assert len(await store.list()) == 2
+
+
+async def test_a_label_stays_on_an_answer_that_was_replaced(store, bring):
+    session = store.session((await bring(vercel("a", "b", "c", "Wrong."))).sessions[0].id)
+    await session.label("bad", target=3)
+    await bring(vercel("a", "b", "c", "Right."))
+    assert await said(store) == [["a", "b", "c", "Right."]]
+    assert [each.target for each in await session.labels()] == [3]
+
+
+@pytest.mark.parametrize("waits_again", [False, True])
+async def test_an_approval_that_the_program_has_used_is_no_longer_pending(store, bring, waits_again):
+    def refund(id, **fields):
+        return {"type": "tool-refund", "toolCallId": id, "input": {}, "state": "approval-requested"} | fields
+
+    await bring(vercel("Refund.", refund("c1")))
+    assert not (await bring(vercel("Refund.", refund("c1")))).sessions[0].updated
+    assert [each.tool_call_id for each in await store.pending()] == ["c1"]
+    done = refund("c1", state="output-available", output="Done.")
+    await bring(vercel("Refund.", done, "Again.", refund("c2") if waits_again else "No."))
+    assert [each.tool_call_id for each in await store.pending()] == ["c2"] * waits_again
+    assert len(await store.list()) == 1 + waits_again
+
+
+async def test_a_new_title_alone_is_an_update(store, bring):
+    await bring(vercel("a") | {"title": "Old"})
+    assert (await bring(vercel("a") | {"title": "New"})).sessions[0].updated
+    assert [meta.title for meta in await store.list()] == ["New"]
+
+
+async def test_an_update_that_was_cut_short_is_finished_by_the_next(store, bring):
+    [first] = (await bring(vercel("a"))).sessions
+    before = (await store.load(first.id)).meta.metadata
+    await bring(vercel("a", "b"))
+    await store.update(first.id, metadata=before)  # As after a kill between its two writes.
+    await bring(vercel("a", "b"))
+    await bring(vercel("a", "c"))
+    assert await said(store) == [["a", "c"]]
+
+
+async def test_files_with_one_name_and_title_are_each_read_once(tmp_path, monkeypatch):
+    for number in range(20):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / str(number) / "chat.json").write_text(json.dumps(chat("Solve it.", str(number))))
+    store, loads = connect("memory://"), []
+    monkeypatch.setattr(store, "load", lambda *given, load=store.load: loads.append(given) or load(*given))
+    await import_paths(store, tmp_path, update=True)
+    assert (len(await store.list()), len(loads)) == (20, 19)
