@@ -9,7 +9,7 @@ from agentstate.formats._content import parse
 from agentstate.formats._fields import Json, each_of, field, optional, refusal, role_name
 from agentstate.importing.branches import Node, Step, as_log
 from agentstate.importing.chats import Turns, as_text, conversation, listed, read_all, time_of, unread_part
-from agentstate.importing.files import Document
+from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading
 from agentstate.records.base import now_utc
 from agentstate.records.entries import Message

@@ -10,7 +10,7 @@ import msgspec
 from agentstate.errors import FormatError
 from agentstate.formats._content import dump, parse
 from agentstate.formats._fields import Json, moment, refusal
-from agentstate.importing.files import Document
+from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading, digest_of
 from agentstate.records.base import brief, counted
 from agentstate.records.entries import Custom, Message, Rewind, Role, SessionEntry

@@ -10,7 +10,7 @@ from agentstate.errors import FormatError
 from agentstate.formats import claude_code
 from agentstate.formats._claude_chain import Chain, is_turn, title_words
 from agentstate.formats._fields import Json, field, own_object, role_name
-from agentstate.importing.files import Document, parse_documents
+from agentstate.importing.documents import Document, parse_documents
 from agentstate.importing.found import Found, Reading, as_title, digest_of
 from agentstate.records.entries import Message, SessionEntry
 from agentstate.records.meta import SessionMeta

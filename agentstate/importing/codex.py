@@ -22,8 +22,9 @@ from agentstate.formats._fields import (
     refusal,
 )
 from agentstate.formats._keys import RESPONSES
-from agentstate.importing.files import Document, parse_documents, read_text
+from agentstate.importing.documents import Document, parse_documents
 from agentstate.importing.found import Found, Reading, as_title, digest_of
+from agentstate.importing.text import read_text
 from agentstate.records.base import brief, now_utc
 from agentstate.records.entries import Compaction, Message, Rewind, SessionEntry, Stub, Usage
 from agentstate.records.meta import SessionMeta

@@ -22,7 +22,7 @@ from agentstate.formats._fields import (
     refusal,
     role_name,
 )
-from agentstate.importing.files import Document
+from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading, as_title, digest_of
 from agentstate.records.base import brief, now_utc
 from agentstate.records.entries import Compaction, Custom, Message, Rewind, SessionEntry, Stub

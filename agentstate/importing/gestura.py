@@ -2,15 +2,8 @@
 
 from agentstate.formats import gestura
 from agentstate.formats._fields import Json
-from agentstate.importing.found import (
-    Found,
-    Reading,
-    as_paused_run,
-    digest_of,
-    first_object,
-    read_each,
-    with_system_prompt,
-)
+from agentstate.importing.found import Found, Reading, digest_of, first_object, read_each, with_system_prompt
+from agentstate.importing.paused import as_paused_run
 from agentstate.records.entries import Message, SessionEntry, State
 from agentstate.records.pause import PausedExecutionState
 from agentstate.runs.journal import INTERRUPTED

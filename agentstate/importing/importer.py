@@ -12,7 +12,7 @@ import msgspec
 
 from agentstate.errors import AgentStateError, InvalidValue, SequenceConflict
 from agentstate.formats._fields import has_methods
-from agentstate.importing.files import candidates, path_problem
+from agentstate.importing.folders import candidates, path_problem
 from agentstate.importing.found import COUNT, DIGEST, FILE, FORMAT, KEY, TITLE, Found, Reading, as_title
 from agentstate.importing.readers import NATIVE, read_source
 from agentstate.importing.updates import Imported, Update

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from agentstate.errors import FormatError, Unsupported, install_hint
 from agentstate.formats import langchain
 from agentstate.formats._fields import moment
-from agentstate.importing.files import Tables
-from agentstate.importing.found import Found, Reading, as_paused_run, digest_of
+from agentstate.importing.databases import Tables
+from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.paused import as_paused_run
 from agentstate.records.base import brief
 from agentstate.records.entries import Custom, Message, SessionEntry
 from agentstate.records.meta import SessionMeta

@@ -8,8 +8,9 @@ from typing import Any
 from agentstate.errors import FormatError
 from agentstate.formats import openai_responses
 from agentstate.formats._fields import Json, each_of, field, moment, optional
-from agentstate.importing.files import Tables
-from agentstate.importing.found import Found, Reading, as_paused_run, digest_of
+from agentstate.importing.databases import Tables
+from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.paused import as_paused_run
 from agentstate.records.base import brief
 from agentstate.records.entries import Custom, SessionEntry
 from agentstate.records.meta import SessionMeta

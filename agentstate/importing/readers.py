@@ -24,19 +24,11 @@ from agentstate.importing import (
     swink,
     vercel,
 )
+from agentstate.importing.databases import is_database, snapshot, table_columns
+from agentstate.importing.documents import Document, parse_documents
 from agentstate.importing.evidence import what_is_seen
-from agentstate.importing.files import (
-    MAX_FILE_BYTES,
-    Document,
-    decode_text,
-    is_database,
-    parse_documents,
-    read_text,
-    snapshot,
-    starts_with,
-    table_columns,
-)
 from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.text import MAX_FILE_BYTES, decode_text, read_text, starts_with
 from agentstate.importing.transcripts import find_transcripts
 from agentstate.records.base import brief
 from agentstate.records.codec import encode_entry
@@ -56,7 +48,7 @@ _OTHERS = ("Claude Code", "the OpenAI Agents SDK", "LangGraph", "Swink", "Starwe
 
 
 def read_source(path: Path, in_memory: bool) -> Reading:
-    """The sessions of a file. Raises `InvalidValue` unless every one of them can be stored."""
+    """The sessions of a file. Raises `FormatError` unless every one of them can be stored."""
     try:
         reading = _read_database(path, in_memory) if is_database(path) else _read_text(path)
     except RecursionError as error:

@@ -6,7 +6,7 @@ from typing import Any
 from agentstate.formats._content import parse
 from agentstate.formats._fields import Json, each_of, field, refusal, role_name
 from agentstate.importing.chats import Turns, as_text, conversation, listed, read_all
-from agentstate.importing.files import Document
+from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading
 from agentstate.records.base import now_utc
 from agentstate.records.entries import Custom, Rewind, SessionEntry

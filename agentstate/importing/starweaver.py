@@ -5,15 +5,8 @@ from msgspec.structs import replace
 from agentstate.checkpoints import resumable
 from agentstate.formats import starweaver
 from agentstate.formats._fields import Json, each_of, optional
-from agentstate.importing.found import (
-    Found,
-    Reading,
-    as_paused_run,
-    digest_of,
-    first_object,
-    read_each,
-    unanswered,
-)
+from agentstate.importing.found import Found, Reading, digest_of, first_object, read_each
+from agentstate.importing.paused import as_paused_run, unanswered
 from agentstate.records.checkpoints import NEVER_WRITTEN, ResumableState
 from agentstate.records.entries import Custom, Message, SessionEntry
 from agentstate.records.meta import SessionMeta

@@ -9,7 +9,7 @@ from agentstate.errors import FormatError
 from agentstate.formats import openai_chat
 from agentstate.formats._content import parse, without_none
 from agentstate.formats._fields import Json, counts, each_of, optional
-from agentstate.importing.files import Document
+from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading, as_title, digest_of
 from agentstate.records.entries import Custom, Message, SessionEntry, Usage
 from agentstate.records.meta import SessionMeta

@@ -9,17 +9,10 @@ from agentstate.checkpoints.interrupts import by_reference
 from agentstate.errors import FormatError, InvalidValue
 from agentstate.formats import swink
 from agentstate.formats._fields import Json
-from agentstate.importing.files import parse_documents, read_bytes, read_text
-from agentstate.importing.found import (
-    Found,
-    Reading,
-    as_paused_run,
-    digest_of,
-    first_object,
-    read_each,
-    unanswered,
-    with_system_prompt,
-)
+from agentstate.importing.documents import parse_documents
+from agentstate.importing.found import Found, Reading, digest_of, first_object, read_each, with_system_prompt
+from agentstate.importing.paused import as_paused_run, unanswered
+from agentstate.importing.text import read_bytes, read_text
 from agentstate.records.checkpoints import Interrupt
 from agentstate.records.entries import Custom, Message, SessionEntry
 from agentstate.records.meta import SessionMeta

@@ -9,8 +9,9 @@ from agentstate.formats import gemini, pydantic_ai
 from agentstate.formats._fields import mappings
 from agentstate.formats.registry import FORMATS, Unrecognised, decode_any, is_message
 from agentstate.importing import evidence
-from agentstate.importing.files import Document
-from agentstate.importing.found import Found, Reading, as_paused_run, digest_of
+from agentstate.importing.documents import Document
+from agentstate.importing.found import Found, Reading, digest_of
+from agentstate.importing.paused import as_paused_run
 from agentstate.records.base import brief
 from agentstate.records.codec import encode_entry
 from agentstate.records.entries import Custom, Message, SessionEntry

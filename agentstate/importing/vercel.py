@@ -23,8 +23,9 @@ from agentstate.formats._fields import (
     usage_in,
 )
 from agentstate.importing.chats import Turns, as_text, conversation, read_all, time_of, unread_part
-from agentstate.importing.files import Document
-from agentstate.importing.found import Found, Reading, as_paused_run, unanswered
+from agentstate.importing.documents import Document
+from agentstate.importing.found import Found, Reading
+from agentstate.importing.paused import as_paused_run, unanswered
 from agentstate.records.base import now_utc
 from agentstate.records.entries import Custom, Message, Role, SessionEntry, Usage
 from agentstate.records.parts import File, Image, Part, RedactedThinking, Text, Thinking

@@ -6,7 +6,7 @@ import agentstate
 from agentstate.errors import FormatError, RunPaused
 from agentstate.formats import gestura, starweaver, swink
 from agentstate.importing import import_file, import_paths
-from agentstate.importing.found import as_paused_run
+from agentstate.importing.paused import as_paused_run
 from agentstate.importing.swink import read_torn
 from agentstate.records.checkpoints import ResumableExportOptions, ResumableState
 from agentstate.records.entries import Label, Message

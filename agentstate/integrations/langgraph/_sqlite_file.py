@@ -18,7 +18,8 @@ from langgraph.types import Interrupt, Send
 
 from agentstate import AgentStateError, FormatError, SessionStore
 from agentstate.importing import ImportedSession, ImportResult
-from agentstate.importing.files import is_database, path_problem, snapshot, table_columns
+from agentstate.importing.databases import is_database, snapshot, table_columns
+from agentstate.importing.folders import path_problem
 from agentstate.integrations.langgraph._copying import Original
 from agentstate.integrations.langgraph._saver import AgentStateSaver
 from agentstate.integrations.langgraph._thread import Key, config_of
