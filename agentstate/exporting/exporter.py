@@ -77,15 +77,24 @@ async def _native(session: Session, meta: SessionMeta) -> AsyncIterator[str]:
 
 
 async def _message_list(format: str, session: Session, meta: SessionMeta) -> AsyncIterator[str]:
-    encode, ids = FORMATS[format].encode, CallIds(format)
     yield "["
     separator = "\n"
+    async for message in _tied_messages(format, session, meta):
+        for item in FORMATS[format].encode([message]):
+            yield separator + json_text.dumps(item).decode()
+            separator = ",\n"
+    yield "\n]\n"
+
+
+async def _tied_messages(format: str, session: Session, meta: SessionMeta) -> AsyncIterator[Message]:
+    ids = CallIds(format)
     async for entry in _live(session, meta):
         if entry.entry_type == "message":
-            for item in encode(map(ids.applied, views.readable(LoadedSession(meta, [entry]), Message))):
-                yield separator + json_text.dumps(item).decode()
-                separator = ",\n"
-    yield "\n]\n"
+            for message in views.readable(LoadedSession(meta, [entry]), Message):
+                for ready in ids.add(message):
+                    yield ready
+    for ready in ids.flush():
+        yield ready
 
 
 async def _swink(session: Session, meta: SessionMeta) -> AsyncIterator[str]:

@@ -70,7 +70,7 @@ def _turn(turn: Turn) -> Iterator[str]:
 def _note(note: Note) -> Iterator[str]:
     detail = [note.detail, "" if note.target is None else f"on #{note.target}"]
     said = f": {_facts(detail)}" if any(detail) else ""
-    yield f"**{note.title}**{_marks(note.marks)}{said}"
+    yield f"**{_inline(note.title)}**{_marks(note.marks)}{said}"
     yield note.body and _fenced(note.body)
 
 

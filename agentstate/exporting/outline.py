@@ -40,7 +40,7 @@ from agentstate.runs.journal import INTERRUPTED, WAITING, Call
 from agentstate.runs.report import STATUS_WORDS, Report, decision
 from agentstate.session import Session
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SAME_HANDS = ("sent", "delivered", "requeued", "reopened", "cancelling")
 _MOST_HELD_BYTES = 8 * 1024 * 1024
 

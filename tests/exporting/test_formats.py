@@ -123,6 +123,14 @@ async def test_calls_that_had_no_id_get_one_each(format):
     assert {result.call_id: result.text for each in messages for result in each.tool_results} == calls
 
 
+async def test_a_result_goes_to_the_later_of_two_replies_with_its_id():
+    session = connect("memory://").session("s")
+    replies = [Message.assistant(ToolCall("c", name)) for name in ("cut_short", "pay")]
+    await session.append(*replies, Message.tool("c", "paid"))
+    _, reply, answer = FORMATS["anthropic"].decode(json.loads(await text_of(session, "anthropic")))
+    assert (reply.tool_calls[0].name, reply.tool_calls[0].id) == ("pay", answer.tool_results[0].call_id)
+
+
 @pytest.mark.parametrize("format", ["gemini", "pydantic_ai", "bedrock", "anthropic"])
 async def test_results_get_the_name_or_the_unique_id_that_a_format_needs(format):
     session = connect("memory://").session("s")
