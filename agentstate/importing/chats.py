@@ -1,6 +1,7 @@
 """What the readers of chat applications share: a file of many conversations, and messages built part by part."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any
@@ -17,6 +18,7 @@ from agentstate.records.entries import Custom, Message, Rewind, Role, SessionEnt
 from agentstate.records.meta import SessionMeta
 from agentstate.records.parts import Part, Text, ToolCall, ToolResult, join_text
 
+_CHAT_ID = re.compile(r"(chat|conversation|session|thread)_?id", re.IGNORECASE)
 _LATEST_SECOND = 1e11  # A larger number is in milliseconds.
 
 
@@ -30,6 +32,19 @@ def listed(documents: list[Document]) -> list[Any]:
             case _:
                 items.append(value)
     return items
+
+
+def by_chat(rows: Any) -> dict[str, list[Any]]:
+    """The messages of each chat, if these are the rows of a table that names them."""
+    chats: dict[str, list[Any]] = defaultdict(list)
+    if isinstance(rows, list) and rows and isinstance(rows[0], dict) and "role" in rows[0]:
+        key = next((key for key in rows[0] if _CHAT_ID.fullmatch(key)), None)
+        id = ""
+        for row in rows if key else ():
+            if isinstance(row, dict) and row.get(key) is not None:
+                id = str(row[key])
+            chats[id].append(row)  # One that names none goes with the row before.
+    return chats
 
 
 def read_all(records: Iterable[Any], read: Callable[[Json, list[str]], Found]) -> Reading:

@@ -90,6 +90,7 @@ class _Chat:
         self.skipped: dict[str, None] = {}
         self.first_prompt = ""
         self._records: dict[str, Json] = {}
+        self._unmasked: dict[str, Json] = {}  # What records were before a patch, until that is logged.
         self._noted: set[str] = set()
         self._view: list[tuple[int, Message]] = []  # What is sent after the summary, with the positions.
         self._compaction, self._compacted_at = Compaction(), -1
@@ -98,7 +99,7 @@ class _Chat:
                 self._take(value, _is_header(before.value))
             except FormatError as error:
                 self.skipped[f"line {line}: {error}"] = None
-        self._log([*self._records.values()])
+        self._rewrite(self._records)
 
     def _take(self, line: Any, follows_header: bool) -> None:
         match line:
@@ -108,7 +109,7 @@ class _Chat:
                     {each: self._records[each] for each in ids[: ids.index(id) if id in ids else 0]}
                 )
             case {"$patch": dict(patch)}:
-                self._rewrite(_patched(self._records, patch))
+                self._patch(_patched(self._records, patch))
             case {"$set": {"messages": [_]} as fields} if follows_header:
                 # On resuming, some releases start with the session context alone, then write the history again.
                 self._records = _by_id(fields, "$set") | self._records
@@ -124,12 +125,25 @@ class _Chat:
             case _:
                 raise refusal("the line", "a message or a change to the chat", line)
 
+    def _patch(self, records: dict[str, Json]) -> None:
+        """A rewrite reads the whole history, so patches that only mask outputs wait for the next one."""
+        changed = {id: old for id, old in self._records.items() if records.get(id) is not old}
+        if [*records] == [*self._records] and all(
+            self._identities(old) == self._identities(records[id]) for id, old in changed.items()
+        ):
+            self._records, self._unmasked = records, changed | self._unmasked
+        else:
+            self._rewrite(records)
+
+    def _identities(self, record: Json) -> list[object]:
+        return [_identity(each) for each in self._read([record]) if isinstance(each, Message)]
+
     def _rewrite(self, records: dict[str, Json]) -> None:
         """What is changed or removed goes in the log first. The records after it may be its replacement."""
-        old = [*self._records.items()]
+        old = [*(self._records | self._unmasked).items()]
         if changed := [at for at, (id, record) in enumerate(old) if records.get(id) != record]:
             self._log([record for _, record in old[: changed[-1] + 1]], is_whole=False)
-        self._records = records
+        self._records, self._unmasked = records, {}
         self._log([*records.values()])
 
     def _log(self, records: list[Json], is_whole: bool = True) -> None:

@@ -1,7 +1,6 @@
 """Transcripts: the conversations that JSON values hold in a registered format."""
 
 import re
-from collections import defaultdict
 from typing import Any
 
 from agentstate.errors import FormatError, InvalidValue
@@ -9,6 +8,7 @@ from agentstate.formats import gemini, pydantic_ai
 from agentstate.formats._fields import mappings
 from agentstate.formats.registry import FORMATS, Unrecognised, decode_any, is_message
 from agentstate.importing import evidence
+from agentstate.importing.chats import by_chat
 from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading, digest_of
 from agentstate.importing.paused import as_paused_run
@@ -22,7 +22,6 @@ _HISTORY_KEYS = {  # Each with the keys that its system prompt may be under.
     "contents": ("system_instruction", "systemInstruction", "config"),
 }
 _RESPONSE_KEYS = {"choices", "output"}
-_CHAT_ID = re.compile(r"(chat|conversation|session|thread)_?id", re.IGNORECASE)
 
 
 def find_transcripts(documents: list[Document]) -> Reading:
@@ -30,7 +29,7 @@ def find_transcripts(documents: list[Document]) -> Reading:
     values = [document.value for document in documents]
     if values in ([], [[]]):
         raise FormatError("it holds no messages")
-    if chats := _by_chat(values[0] if len(values) == 1 else values):
+    if len(chats := by_chat(values[0] if len(values) == 1 else values)) > 1:
         return _each([(rows, f"the chat {brief(id)}") for id, rows in chats.items()])
     if len(values) == 1:
         (value,) = values
@@ -43,16 +42,6 @@ def find_transcripts(documents: list[Document]) -> Reading:
         return _decode(values)
     except FormatError as error:
         raise type(error)(_with_line(str(error), documents)) from error
-
-
-def _by_chat(rows: Any) -> dict[str, list[Any]]:
-    """The messages of each chat, if these are the rows of a table of several."""
-    chats: dict[str, list[Any]] = defaultdict(list)
-    if isinstance(rows, list) and rows and all(isinstance(row, dict) and "role" in row for row in rows):
-        key = next((key for key in rows[0] if _CHAT_ID.fullmatch(key)), None)
-        for row in rows if all(key in row for row in rows) else ():
-            chats[str(row[key])].append(row)
-    return chats if len(chats) > 1 else {}
 
 
 def _each(values: list[tuple[Any, str]]) -> Reading:

@@ -22,7 +22,7 @@ from agentstate.formats._fields import (
     role_name,
     usage_in,
 )
-from agentstate.importing.chats import Turns, as_text, conversation, read_all, time_of, unread_part
+from agentstate.importing.chats import Turns, as_text, by_chat, conversation, read_all, time_of, unread_part
 from agentstate.importing.documents import Document
 from agentstate.importing.found import Found, Reading
 from agentstate.importing.paused import as_paused_run, unanswered
@@ -62,10 +62,7 @@ def _are_messages(value: Any) -> bool:
 def _records(value: Any, depth: int) -> Iterator[Json]:
     """Each conversation in a value, as an object with `messages`."""
     if _are_messages(value):
-        chats: dict[str, list[Any]] = {}  # The rows of a table may belong to several.
-        for row in value:
-            chats.setdefault(as_text(row.get("chatId")) if isinstance(row, dict) else "", []).append(row)
-        yield from ({"id": id, "messages": rows} for id, rows in chats.items())
+        yield from ({"id": id, "messages": rows} for id, rows in (by_chat(value) or {"": value}).items())
     elif isinstance(value, dict) and _is_one_chat(value.get("messages")):
         yield value
     elif isinstance(value, dict | list) and depth < _DEPTH:

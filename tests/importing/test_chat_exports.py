@@ -318,8 +318,8 @@ async def test_vercel_in_each_version_and_wrapper(bring, version):
     ask = ASK if version.startswith("ui") else {"role": "user", "content": "Ferry?"}
     chat = [ask, *({"role": "assistant"} | each for each in REPLIES[version])]
     wrapper = {"chats": [{"id": id, "messages": chat} for id in "ab"], "memories": []}
-    rows = [message | {"chatId": id} for message in chat for id in "ab"]
-    for value, lines, count in [(chat, False, 1), (chat, True, 1), (wrapper, False, 2), (rows, True, 2)]:
+    tables = [([row | {key: id} for row in chat for id in "ab"], True, 2) for key in ("chatId", "thread_id")]
+    for value, lines, count in [(chat, False, 1), (chat, True, 1), (wrapper, False, 2), *tables]:
         sessions, notes = await bring(value, lines)
         assert [outline(await each.messages()) for each in sessions] == [EXCHANGE] * count
         assert not notes and not repairs(await sessions[0].messages())

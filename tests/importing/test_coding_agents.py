@@ -331,6 +331,19 @@ async def test_a_masked_output_is_short_in_the_view_and_whole_in_the_log(bring):
     assert (got.sent, got.logged) == (["Q1", "Masked"], ["Q1", "A long file"])
 
 
+async def test_outputs_that_are_masked_one_by_one_make_one_compaction(bring):
+    lines = [HEADER]
+    for n in range(50):
+        update = {"id": f"A{n}", "toolCalls": [{"id": f"c{n}", "result": [response(f"c{n}", "Masked")]}]}
+        reply = record(f"A{n}", "", toolCalls=[call(f"c{n}", response(f"c{n}", "Long"))])
+        lines += [record(f"Q{n}", "Q"), reply, {"$patch": {"updates": [update]}}]
+    got = await bring(*lines)
+    assert (got.sent, got.logged) == (["Q", "Masked"] * 50, ["Q", "Long"] * 50)
+    assert len(got.all(Compaction)) == 1
+    got = await bring(*lines, {"$rewindTo": "Q1"})
+    assert (got.sent, got.logged) == (["Q", "Masked"], ["Q", "Long"] * 50)
+
+
 async def test_what_a_chat_has_that_cannot_be_read_is_named(bring):
     got = await bring(
         HEADER, record("Q1"), record("A1", tokens={"input": "many"}), record("Q2", 7), {"$new": 1}
