@@ -55,6 +55,11 @@ def main() -> NoReturn:
     output.prepare_streams()
     atexit.register(gc.freeze)  # Stores are closed by then, and the last collections only delay the exit.
     words = sys.argv[1:] or ["--help"]
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        output.line(f"agentstate {version('agentstate-toolkit')}")
+        sys.exit(0)
     try:
         status = _app(words[0])(words, prog_name="agentstate", standalone_mode=False)
     except typer.TyperException as error:
@@ -71,6 +76,7 @@ def _app(first_word: str = "") -> typer.Typer:
     app = typer.Typer(
         cls=_Group,
         help="Inspect and look after the sessions of LLM agents.",
+        epilog="--version prints the version.",
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -135,6 +136,11 @@ def test_a_closed_pipe_is_quiet_and_stops_no_import(cli, tmp_path, flags):
 @pytest.mark.parametrize("arguments", [["lst"], ["show"], ["list", "--limit", "-1"]])
 def test_wrong_usage_is_one_line_and_status_2(cli, arguments):
     assert "--help" in failure(cli(*arguments), 2)
+
+
+def test_the_version_is_the_newest_in_the_changelog(cli):
+    newest = (Path(__file__).parents[2] / "CHANGELOG.md").read_text().split("\n## ")[1].split()[0]
+    assert cli("--version").stdout == f"agentstate {newest}\n"
 
 
 def test_the_library_does_not_load_the_command_line():
