@@ -451,7 +451,7 @@ class SessionStore(ABC):
 
     async def _scrub(self, ids: Collection[str], shrink: bool) -> None:
         await self._clear_index(ids, shrink)
-        if scrub := (await self.capabilities()).scrub:
+        if (scrub := (await self.capabilities()).scrub) and scrub != self._clear_index:
             await scrub(ids, shrink)
 
     async def copy(

@@ -151,12 +151,19 @@ class _Importer:
 
     def __init__(self, store: SessionStore, offered: Capabilities, imported: Imported, update: bool) -> None:
         self._store, self._offered, self._imported, self._update = store, offered, imported, update
+        self._done: set[str | None] = set()  # The programs' ids of the conversations so far.
 
     async def read(self, file: str) -> Reading:
         return await anyio.to_thread.run_sync(read_source, Path(file), self._offered.is_encrypted)
 
     def lacks_parent(self, reading: Reading) -> bool:
-        return any(found.parent_key and not self._parent(found) for found in reading.sessions[:1])
+        """Whether a subagent is new or has changed, and its parent's file has yet to come."""
+        return any(
+            found.parent_key
+            and _key(found, found.parent_key) not in self._done
+            and found.digest[:_DIGEST_LENGTH] not in self._imported.by_digest
+            for found in reading.sessions[:1]
+        )
 
     def _parent(self, found: Found) -> str | None:
         return self._imported.with_key(_key(found, found.parent_key))
@@ -177,7 +184,7 @@ class _Importer:
             )
             update = Update(LoadedSession(meta, found.entries), known.get(digest))
             if self._update and found.format != NATIVE:
-                update = await self._imported.update(update.found, taken)
+                update = await self._imported.update(update.found, _key(found, found.parent_key), taken)
                 earlier = self._imported.with_key(_key(found, found.key))
                 if update.id is None and earlier and earlier not in taken:
                     result.skipped.append(
@@ -190,6 +197,7 @@ class _Importer:
                 self._imported.add(id, update.found.meta)
             known[digest] = ids[meta.id] = id
             taken.add(id)
+            self._done.add(_key(found, found.key))
             count = sum(isinstance(entry, Message) for entry in found.entries)
             result.sessions.append(ImportedSession(id, found.format, count, created, update.has_changed))
         return result

@@ -1,12 +1,14 @@
 """Keeps an update from bringing back a secret. None is stored, but the file has it where the session has its mark."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
 
 from agentstate.formats import claude_code
+from agentstate.formats._content import parse
 from agentstate.importing.matching import indexes, paired, said
 from agentstate.log.redactor import REDACTED, Redactor
 from agentstate.maintenance.redact import without_secrets
@@ -14,9 +16,16 @@ from agentstate.records.entries import Compaction, Message, SessionEntry
 from agentstate.records.meta import LoadedSession
 from agentstate.records.parts import Thinking
 
+_MARKS = re.compile(f"(?:{re.escape(REDACTED)})+")  # Secrets that touch cannot be told apart.
 
-def redacted_like(stored: LoadedSession, found: LoadedSession, *, is_known: bool) -> LoadedSession:
-    """A conversation without a session's secrets. Unless it `is_known` to be that one, it may only begin alike."""
+
+def without(secrets: Collection[str], found: LoadedSession) -> LoadedSession:
+    """A conversation as a redaction of some secrets leaves it."""
+    return without_secrets(found, Redactor(secrets, common=False)) if secrets else found
+
+
+def secrets_of(stored: LoadedSession, found: LoadedSession, *, is_known: bool) -> set[str]:
+    """What a session has lost of a conversation. Unless that `is_known` to be its own, it may only begin alike."""
     ours, theirs = stored.entries, found.entries
     places = paired(ours, theirs, _says_the_same, _fits, *([_is_as_old] if is_known else []))
     pairs = [(ours[place], theirs[at]) for at, place in places.items()]
@@ -30,8 +39,7 @@ def redacted_like(stored: LoadedSession, found: LoadedSession, *, is_known: bool
     secrets.update(secret for pair in pairs for secret in _hidden(*map(_all_of, pair)))
     # What the session still shows was no secret, but a wrong guess at where one ends.
     shown = "\n".join(entry.text for entry in ours if isinstance(entry, Message)) if secrets else ""
-    secrets = {each for each in secrets if each not in shown}
-    return without_secrets(found, Redactor(secrets, common=False)) if secrets else found
+    return {each for each in secrets if each not in shown}
 
 
 def _says_the_same(stored: SessionEntry, found: SessionEntry) -> bool:
@@ -80,7 +88,11 @@ def _hidden(stored: Any, source: Any) -> Iterator[str]:
         for pair in zip(stored, source, strict=False):
             yield from _hidden(*pair)
     elif isinstance(stored, str) and REDACTED in stored and isinstance(source, str | int | float):
-        yield from (each for each in _between(stored.split(REDACTED), str(source)) if each not in REDACTED)
+        # In JSON text, a secret may be escaped.
+        if isinstance(ours := parse(stored), dict | list) and (theirs := parse(str(source))):
+            yield from _hidden(ours, theirs)
+        else:
+            yield from (each for each in _between(_MARKS.split(stored), str(source)) if each not in REDACTED)
 
 
 def _between(pieces: list[str], text: str) -> list[str]:

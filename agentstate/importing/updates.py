@@ -13,7 +13,7 @@ from agentstate.errors import SequenceConflict, SessionNotFound
 from agentstate.importing.found import COUNT, DIGEST, FILE, KEY, TITLE
 from agentstate.importing.matching import said
 from agentstate.importing.merging import gained
-from agentstate.importing.redactions import redacted_like
+from agentstate.importing.redactions import secrets_of, without
 from agentstate.log import views
 from agentstate.log.redactor import REDACTED, Redactor
 from agentstate.records.entries import Message, SessionEntry
@@ -45,6 +45,7 @@ class Imported:
         self._named: dict[object, list[str]] = defaultdict(list)  # The longest last.
         self._titles = {meta.id: meta.metadata.get(TITLE) for meta in metas}
         self._starts: dict[str, list[int]] = {}
+        self._secrets: dict[object, set[str]] = {}  # What was redacted, by the program's id.
         # A fork inherits the metadata, but is not the import.
         for meta in sorted(metas, key=lambda meta: (meta.parent_position is None, meta.entry_count)):
             if DIGEST in meta.metadata:
@@ -62,8 +63,15 @@ class Imported:
         """The session of the conversation that its program gives this id."""
         return next(reversed(self._named.get(key, [])), None)
 
-    async def update(self, found: LoadedSession, taken: Container[str | None]) -> Update:
-        """Add a conversation to the session that it has grown from, if that is not `taken` by another."""
+    async def update(
+        self, found: LoadedSession, parent_key: str | None, taken: Container[str | None]
+    ) -> Update:
+        """Add a conversation to the session that it has grown from, if that is not `taken` by another.
+
+        It loses the secrets that an update of its parent has found.
+        """
+        if inherited := self._secrets.get(parent_key):
+            found = await self._without(inherited, found)
         if same := self.by_digest.get(found.meta.metadata[DIGEST]):
             if self._titles.get(same) in (None, found.meta.title):
                 return Update(found, same)
@@ -92,6 +100,11 @@ class Imported:
                 ids.append(id)
         return ids
 
+    async def _without(self, secrets: set[str], found: LoadedSession) -> LoadedSession:
+        if key := found.meta.metadata.get(KEY):
+            self._secrets.setdefault(key, set()).update(secrets)
+        return await anyio.to_thread.run_sync(without, secrets, found)
+
     async def _add_to(self, id: str, found: LoadedSession) -> Update:
         if self._redactor:
             found = found._replace(
@@ -108,7 +121,8 @@ class Imported:
     async def _try(self, stored: LoadedSession, found: LoadedSession) -> Update:
         meta, size = stored.meta, len(stored.entries) + len(found.entries)
         has_key = KEY in meta.metadata
-        found = await views.off_loop(size, partial(redacted_like, stored, found, is_known=has_key))
+        if secrets := await views.off_loop(size, partial(secrets_of, stored, found, is_known=has_key)):
+            found = await self._without(secrets, found)
         added = await views.off_loop(
             size, partial(gained, stored.entries, found.entries, _count(meta), may_rewind=has_key)
         )

@@ -51,7 +51,7 @@ def replaced(text: str, spans: list[Span], mark: str) -> str:
     """The text with `mark` in place of some spans. JSON stays JSON, and so does JSON in its strings."""
     joined: list[Span] = []
     for start, end in sorted(spans):
-        if joined and start < joined[-1][1]:
+        if joined and start <= joined[-1][1]:
             start, before = joined.pop()
             end = max(end, before)
         joined.append((start, end))

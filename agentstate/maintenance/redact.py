@@ -261,7 +261,7 @@ def without_secrets(stored: LoadedSession, redactor: Redactor) -> LoadedSession:
     later = [] if first is None else entries[first:]
     if any(isinstance(each, Message) and any(map(is_reasoning, each.parts)) for each in later):
         # Later signatures cover the old text. A compaction, even one that changes nothing, takes them out of view.
-        live = reversed(views.live_branch(entries)[0])
+        live = reversed(views.live_branch([replace(each, position=at) for at, each in enumerate(entries)])[0])
         entries.append(next((each for each in live if isinstance(each, Compaction)), Compaction()))
     return LoadedSession(_cleaned_meta(stored.meta, redactors), entries)
 

@@ -182,6 +182,49 @@ async def test_what_was_redacted_stays_so(secret, shape, here, tmp_path):
     assert "hunter" not in await everything(store)
 
 
+@pytest.mark.parametrize("secret", ['hunter"2', "hunter/é", "12345678"])
+async def test_a_secret_that_was_only_in_json_stays_out(store, bring, secret):
+    result = json.dumps({"key": int(secret) if secret.isdigit() else secret, "path": "a/b"}).replace(
+        "/", "\\/"
+    )
+    [first] = (await bring(chat("a", result))).sessions
+    await store.redact(secret)
+    [grown] = (await bring(chat("a", result, f"It is {secret}."))).sessions
+    assert (grown.id, (await said(store))[0][-1]) == (first.id, "It is [redacted].")
+
+
+async def test_secrets_that_touch_stay_out_and_hide_nothing_else(store, bring):
+    await bring(chat("a", "It is qwertyxkcd."))
+    await store.redact(Redactor(["qwerty", "xkcd"]))
+    await bring(chat("a", "It is qwertyxkcd.", "Quite: qwertyxkcd, quietly."))
+    assert await said(store) == [["a", "It is [redacted].", "Quite: [redacted], quietly."]]
+
+
+async def test_a_secret_stays_out_of_a_transcript_with_rewinds_and_reasoning(store, bring):
+    first = (t := Transcript()).user("It is hunter2.")
+    t.block("r1", "Abandoned.")
+    t.block("r2", {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}, parent=first)
+    t.block("r2", "Noted.")
+    await bring(*t.lines)
+    await store.redact("hunter2")
+    t.user("Use hunter2.")
+    await bring(*t.lines)
+    assert await said(store) == [["It is [redacted].", "Noted.", "Use [redacted]."]]
+
+
+async def test_a_secret_stays_out_of_a_new_subagent(store, tmp_path):
+    (parent := Transcript()).user("It is hunter2.")
+    await import_file(store, parent.write(tmp_path / "in/s.jsonl"))
+    await store.redact("hunter2")
+    parent.call("r", "task")
+    parent.write(tmp_path / "in/s.jsonl")
+    (child := Transcript(isSidechain=True, agentId="x")).user("Try hunter2.")
+    child.write(tmp_path / "in/s/subagents/agent-x.jsonl")
+    await import_paths(store, tmp_path / "in", update=True)
+    assert ["Try [redacted]."] in await said(store)
+    assert "hunter" not in await everything(store)
+
+
 async def test_a_secret_stays_out_of_a_reply_that_goes_on(store, bring):
     (t := Transcript()).user("Log in.")
     t.block("r", {"type": "thinking", "thinking": "With hunter2.", "signature": "s"})
