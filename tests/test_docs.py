@@ -61,6 +61,17 @@ def test_a_wrong_example_is_noticed(tmp_path, comment, code, error):
     assert error is None or error in result.stderr
 
 
+def test_the_readme_example_refunds_once_when_it_is_killed_and_run_again(tmp_path):
+    code = doc_page.BLOCK.search(PAGES[0].read_text(encoding="utf-8"))["code"]
+    code = "import os\n" + code.replace("lambda order: ", "lambda order: print('paid', flush=True) or ")
+    killed = code.replace("return Message.assistant(messages[-1].text)", "os.kill(os.getpid(), 9)")
+    runs = [
+        subprocess.run([sys.executable, "-c", each], cwd=tmp_path, capture_output=True, text=True)
+        for each in (killed, code, code)
+    ]
+    assert [(run.returncode, run.stdout) for run in runs] == [(-9, "paid\n"), (0, ""), (0, "")]
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_and_option_is_documented(name):
     manual = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
