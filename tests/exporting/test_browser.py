@@ -194,6 +194,17 @@ async def test_a_phone_shows_the_time_and_the_status_of_a_tool_with_a_long_name(
         assert 0 < box["x"] < box["x"] + box["width"] < 310
 
 
+async def test_the_filter_ignores_accents(page, visit):
+    spellings = ["Café", "cafe", "CAFE\u0301"]
+    await visit(await page_of(*(Message.user(f"A {each} (Straße)") for each in [*spellings, "cage"])))
+    for typed in spellings:
+        await page.fill("#filter", f'"{typed} (straße)"')
+        assert await page.inner_text("#matches") == "3 matches"
+    await page.fill("#filter", "cafe")
+    await page.wait_for_selector("#p2 mark")
+    assert await page.locator("mark").all_text_contents() == spellings
+
+
 async def test_the_index_finds_what_was_said_and_leads_to_it(page, tmp_path):
     from playwright.async_api import expect
 

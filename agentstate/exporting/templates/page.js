@@ -41,9 +41,27 @@ function textOf(unit) {
   return texts.get(unit);
 }
 
+// As in a search, a Latin letter matches itself with any accent.
+const spellings = new Map();
+for (let code = 0x41; code < 0x1f00; code++) {
+  const letter = String.fromCharCode(code);
+  const base = letter.normalize("NFD")[0].toLowerCase();
+  if (/[a-z]/.test(base)) spellings.set(base, (spellings.get(base) ?? "") + letter);
+}
+const withAnyAccent = (letter) => {
+  const letters = spellings.get(letter.normalize("NFD")[0].toLowerCase());
+  return letters ? `[${letters}][\\u0300-\\u036f]*` : letter;
+};
+
 // The words and "quoted phrases" of the filter, as they were typed, and the pattern for one.
 const terms = () => (filter.value.match(/"[^"]*"|[^\s"]+/g) ?? []).filter((term) => /[^\s"]/.test(term));
-const sourceOf = (term) => term.replaceAll('"', "").trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+");
+const sourceOf = (term) =>
+  term
+    .replaceAll('"', "")
+    .trim()
+    .replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")
+    .replace(/\p{Script=Latin}[\u0300-\u036f]*/gu, withAnyAccent)
+    .replace(/\s+/g, "\\s+");
 
 // Only what is near the screen is highlighted. A match may span nodes, and so take several marks.
 function paint(unit, from = 0) {
