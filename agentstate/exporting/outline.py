@@ -163,6 +163,8 @@ class Note:
 def _note_for(entry: SessionEntry) -> Note | None:
     """What to say about an entry, if anything."""
     match entry:
+        case Compaction() if _is_blank(entry):
+            return Note(entry, "Earlier reasoning is no longer sent", "as after a redaction")
         case Compaction():
             return Note(entry, "Compaction", _coverage(entry), entry.summary)
         case RunMark(event="cancelling"):
@@ -210,6 +212,10 @@ def _in_words(part: Part) -> str:
         case ToolResult():
             return "\n".join(map(_in_words, part.parts))
     return describe(part) if isinstance(part, Media) else ""
+
+
+def _is_blank(compaction: Compaction) -> bool:
+    return not (compaction.summary or _coverage(compaction))
 
 
 def _coverage(compaction: Compaction) -> str:
@@ -403,7 +409,7 @@ async def _survey(session: Session, end: int) -> _Hindsight:
         for entry in await session.entries(
             LoadOptions(after_position=position - 1, before_position=position + 1)
         ):
-            if isinstance(entry, Compaction):
+            if isinstance(entry, Compaction) and not _is_blank(entry):
                 found.compaction = position
                 found.summarised, found.kept = range(entry.start, entry.end), frozenset(entry.kept)
     return found

@@ -8,7 +8,7 @@ from agentstate import Message, RunPaused, SessionMeta, connect
 from agentstate.exporting import digests, export_folder, html
 from agentstate.records.damage import Lost
 from agentstate.records.entries import Compaction, Custom, Label, Rewind, State, Usage
-from agentstate.records.parts import Image, ToolCall, ToolResult
+from agentstate.records.parts import Image, Thinking, ToolCall, ToolResult
 from agentstate.records.runs import Checkpoint, RunMark, StreamChunk, ToolStep
 from tests.exporting.page_samples import PIXEL, joined, session_of
 
@@ -123,6 +123,15 @@ async def test_rewound_turns_are_marked_and_an_undone_rewind_marks_nothing():
     assert marked(await shown(*said), "rewound") == [1, 2]
     assert marked(await shown(*said, Rewind(3)), "rewound") == [3, 4]
     assert marked(await shown(*said, Rewind(4)), "rewound") == [1, 2, 4]
+
+
+async def test_what_a_redaction_appends_is_not_shown_as_a_compaction():
+    store = connect("memory://")
+    await store.append("s", [Message.user("open sesame"), Message.assistant(Thinking("Hm", "signed"), "No.")])
+    await store.redact("sesame")
+    page = await joined(html.session_page(store.session("s")))
+    assert "Earlier reasoning is no longer sent" in page
+    assert "<b>Compaction" not in page and "latest compaction" not in page
 
 
 async def test_only_the_compaction_in_force_marks_turns():
