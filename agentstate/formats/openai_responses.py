@@ -1,5 +1,6 @@
 """The `input` and `output` items of OpenAI's Responses API. Each item is one message."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -65,6 +66,8 @@ _BUILT_IN = {
 }
 _CALLS = ("function_call", "custom_tool_call", *_BUILT_IN)
 _OUTPUTS = tuple(f"{kind}_output" for kind in _CALLS)
+# These calls must have an id. In place of one that is tied to missing reasoning, they get a new one.
+_ID_PREFIXES = {"computer_call": "cu_", "local_shell_call": "lsh_"}
 _PARAGRAPH = "\n\n"
 _TEXT_OUTPUTS = ("local_shell_call_output", "apply_patch_call_output")
 
@@ -428,6 +431,10 @@ class Builder(RequestBuilder):
                     if not item_id or item_id in seen or (needs_reasoning and not reasoned):
                         del item["id"]
                     seen.add(item_id)
+                if kind in _ID_PREFIXES and "id" not in item:
+                    item["id"] = (
+                        _ID_PREFIXES[kind] + hashlib.sha256(item["call_id"].encode()).hexdigest()[:32]
+                    )
                 if item.get("role") == "assistant" and "id" not in item:
                     item = _as_input_message(item)
                 if unknown or item != written:

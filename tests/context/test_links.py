@@ -55,6 +55,13 @@ def test_every_cut_of_each_kind_of_turn_is_valid(turn):
             assert valid_view(view) == (view, [])
 
 
+@pytest.mark.parametrize("turn", hosted.TURNS[0])
+def test_each_kind_of_call_has_the_sdks_types_without_its_reasoning(turn):
+    exchanges = [ASK, *(each for each in turn if each.tool_calls or each.tool_results), ASK]
+    check_all(exchanges)
+    check_types(exchanges)
+
+
 @settings(max_examples=1000 if LONG else 15)
 @given(hosted.conversations, st.integers(0, 5), st.integers(400, 2500), st.integers(0, 3), st.integers(0, 20))
 def test_compacted_conversations_are_valid(history, lost, budget, anchor, pin):

@@ -140,7 +140,12 @@ def check_responses(request):
         elif kind == "message":
             require(item.get("content"), "empty", item)
             require(is_models(item) or not waiting, "R1", waiting)
-        if is_models(item) and (kind == "message" or kind in OUTPUT_CALLS):
+        if kind in ("computer_call", "local_shell_call"):
+            require("id" in item, "id", item)
+            require(
+                reasoned or re.fullmatch(r"(cu|lsh)_[0-9a-f]{32}", item["id"]), "R4", item
+            )  # Not a server's.
+        elif is_models(item) and (kind == "message" or kind in OUTPUT_CALLS):
             require(reasoned or "id" not in item, "R4", item)
     require(not waiting, "R1", waiting)
     require(not by_model, "turns", items[-1])
