@@ -11,6 +11,7 @@ from agentstate.formats import anthropic, openai_chat, openai_responses
 from tests.context.hosted import (
     LONG_TEXT,
     THINKING,
+    called_by,
     claude,
     code_result,
     result,
@@ -80,6 +81,19 @@ def test_a_finished_call_does_not_look_open_when_its_result_is_left_out():
     assert [each["id"] for each in sent if "id" in each] == ["srv2"]
     with pytest.raises(AssertionError, match="H1"):
         check_hosted_blocks([claude(server_use(1), text("[left out]"), server_use(2))])
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_a_search_inside_an_open_program_is_left_out_without_a_note(is_later):
+    inner = called_by(1)
+    large = search_result(2, **inner)
+    large["content"] *= 20
+    start = [server_use(1, "code_execution"), use(1, **inner)]
+    search = [server_use(2, **inner), large, use(2, **inner)]
+    turns = [claude(*start), user(result(1)), claude(*search)] if is_later else [claude(start[0], *search)]
+    view = compacted([ASK, *anthropic.decode([*turns, user(result(2))])], 1000)
+    check_all(view)
+    assert kinds(blocks(view)) == ["text", "server_tool_use", *["tool_use", "tool_result"] * (1 + is_later)]
 
 
 def hosted_history():
