@@ -6,6 +6,14 @@ from agentstate._lazy import lazy_names
 
 if TYPE_CHECKING:
     from agentstate.backends.base import Changes, Leases
+    from agentstate.builtin_stores import (
+        BlockingSessionStore,
+        JsonlSessionStore,
+        MemorySessionStore,
+        PostgresSessionStore,
+        SqliteSessionStore,
+        connect,
+    )
     from agentstate.checkpoints.files import FileCheckpointStore
     from agentstate.compaction.compactor import CompactionResult, Summarizer, SummarizingCompactor
     from agentstate.context.agent_tool import AgentTool
@@ -98,15 +106,7 @@ if TYPE_CHECKING:
     from agentstate.search.index import SearchIndex
     from agentstate.search.options import SessionSearchOptions
     from agentstate.session import Session
-    from agentstate.stores import (
-        BlockingSessionStore,
-        JsonlSessionStore,
-        MemorySessionStore,
-        PostgresSessionStore,
-        SessionStore,
-        SqliteSessionStore,
-        connect,
-    )
+    from agentstate.stores import SessionStore
     from agentstate.sync import (
         SyncCheckpointStore,
         SyncMemory,
@@ -119,6 +119,10 @@ else:
         globals(),
         {
             "backends.base": "Changes Leases",
+            "builtin_stores": (
+                "BlockingSessionStore JsonlSessionStore MemorySessionStore PostgresSessionStore "
+                "SqliteSessionStore connect"
+            ),
             "checkpoints.files": "FileCheckpointStore",
             "compaction.compactor": "CompactionResult Summarizer SummarizingCompactor",
             "context.agent_tool": "AgentTool",
@@ -160,10 +164,7 @@ else:
             "search.index": "SearchIndex",
             "search.options": "SessionSearchOptions",
             "session": "Session",
-            "stores": (
-                "BlockingSessionStore JsonlSessionStore MemorySessionStore PostgresSessionStore SessionStore "
-                "SqliteSessionStore connect"
-            ),
+            "stores": "SessionStore",
             "sync": "SyncCheckpointStore SyncMemory SyncRun SyncSession SyncSessionStore",
         },
     )

@@ -11,11 +11,12 @@ from google.adk.memory.memory_entry import MemoryEntry
 from google.adk.sessions import Session
 from google.genai import types
 
+from agentstate.builtin_stores import connect
 from agentstate.integrations import checked_store
 from agentstate.integrations.adk._sessions import AgentStateSessionService
 from agentstate.memory.items import Items, writing
 from agentstate.memory.vectors import Embed
-from agentstate.stores import SessionStore, connect
+from agentstate.stores import SessionStore
 
 _RESULTS = 10
 
