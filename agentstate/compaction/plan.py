@@ -281,7 +281,7 @@ class Plan:
         calls = [arguments_text(call) for message in bare for call in message.tool_calls]
         # With nothing but anchors, a note would displace them. Before an open hosted call, it would void the
         # signature of the thinking that the call needs.
-        is_open = any(kind == "server" for kind, _ in self._pending)
+        is_open = bool(links.server_calls(self._pending))
         missing = (
             [fact for fact in known if fact not in told]
             if entry.summary or not (self._blocks[-1].anchored or is_open)

@@ -46,7 +46,7 @@ def sparing(stubs: list[Stub], messages: list[Message], pending: set[tuple[str, 
     found = {(stub.position, stub.index): stub for stub in stubs}
     placed = [((position_of(each), at), part) for each in messages for at, part in enumerate(each.parts)]
     led = None  # The item after the latest reasoning. If it became a note, that reasoning would go.
-    calls, is_inside = {key for key in pending if key[0] == "server"}, False
+    calls, is_inside = links.server_calls(pending), False
     for index, (place, part) in enumerate(placed):
         is_inside = is_inside or not calls.isdisjoint(links.keys_of(part))
         if is_inside and links.is_hosted(part) and place in found and isinstance(found[place].part, Text):

@@ -240,6 +240,11 @@ def pending(messages: Iterable[Message]) -> set[_Key]:
     return keys
 
 
+def server_calls(keys: set[_Key]) -> set[_Key]:
+    """Those of some pairs that are calls which Anthropic's server runs."""
+    return {key for key in keys if key[0] == "server"}
+
+
 def is_hosted(part: Part) -> bool:
     """Whether a part is a call that the provider runs, its result, or a request or answer about running it."""
     rule = rule_of(part)

@@ -78,7 +78,7 @@ def _compacted(messages: Iterable[Message], compaction: Compaction | None) -> Co
     earlier = _stubbed(earlier, compaction)
     # No note may follow an open hosted call, so its thinking stays for as long as the signature holds.
     prompt = max((at for at, message in enumerate(earlier) if is_prompt(message)), default=0)
-    is_open = any(kind == "server" for kind, _ in links.pending(earlier[prompt:]))
+    is_open = bool(links.server_calls(links.pending(earlier[prompt:])))
     is_signed = is_open and _spares_reasoning(earlier, compaction)
     for _, group in groupby(earlier, lambda message: message.role):
         run = [*map(with_extras_as_parts, group)]
